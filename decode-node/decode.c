@@ -1,6 +1,7 @@
 // The decode scheduler. Every running sequence is in every step, and what is left of the step goes to
-// replays, prompt scoring or drafts. The next step is launched before the last is read, unless a grammar or a
-// draft needs to know its result. When pages run out, the least urgent request is pre-empted.
+// replays, prompt scoring or drafts. The next step is launched before the last is read, unless a grammar
+// needs its result or drafts do better to wait for it. When pages run out, the least urgent request is
+// pre-empted.
 #include "decode-node/decode.h"
 
 #include "common/engine/sharing.h"
@@ -236,18 +237,16 @@ static bool batch_is_caught_up(const decoder *self) {
 // Sets *ready unless the step must wait for its drafts, or for the result that they are to follow.
 static status prepare_drafts(decoder *self, bool *ready) {
     engine_role *base = &self->base;
-    uint32_t count = (uint32_t)self->batch.count, total = 0;
+    uint32_t count = (uint32_t)self->batch.count;
+    draft_plan plan = {};
     if (!self->drafting && count > 0 && batch_is_caught_up(self)) {
         uint32_t room = MIN(base->limits.tokens, base->limits.outputs) - count;
-        TRY(speculator_plan(&self->speculator, self->batch.items, count, room, &total));
+        bool step_in_flight = step_meter_in_flight(&base->meter) > 0;
+        TRY(speculator_plan(&self->speculator, self->batch.items, count, room, step_in_flight, &plan));
         self->drafting_since_us = base->engine->now_us;
     }
-    *ready = total == 0 && !self->drafting;
-    if (*ready) return STATUS_OK;
-    if (step_meter_in_flight(&base->meter) > 0) {
-        for (uint32_t i = 0; i < count; i++) self->batch.items[i]->draft_count = 0;
-        return STATUS_OK;
-    }
+    *ready = !plan.waits;
+    if (plan.waits || (plan.drafts == 0 && !self->drafting)) return STATUS_OK;
     drafter *source = self->speculator.drafter;
     TRY(source->propose(source, self->batch.items, count, ready));
     self->drafting = !*ready;
@@ -269,6 +268,7 @@ static status launch_step(decoder *self) {
         plan->drafts += part.draft_count;
         VECTOR_PUSH(&plan->parts, part);
     }
+    speculator_note_launch(&self->speculator, plan->drafts);
     return plan->parts.count == 0 ? STATUS_OK : role_launch(base, self->entries, (uint32_t)plan->parts.count);
 }
 
@@ -289,8 +289,9 @@ static void step_ended(engine_role *base, uint64_t number, const step_result *re
     planned_step *plan = &self->steps[number % STEPS_IN_FLIGHT];
     uint32_t row = 0;
     for (size_t i = 0; i < plan->parts.count; i++) {
-        sequence_take_result(&plan->parts.items[i], result, row);
-        row += plan->parts.items[i].output_count;
+        const step_part *part = &plan->parts.items[i];
+        speculator_learn(&self->speculator, part, sequence_take_result(part, result, row));
+        row += part->output_count;
     }
     if (plan->caught_up) {
         speculator_record(&self->speculator, (uint32_t)plan->parts.count, plan->drafts,

@@ -1,5 +1,8 @@
 // Whether the lookup would have been right is known for every token, drafted or not. So each sequence
 // measures its own acceptance for free, separately for short and long matches.
+//
+// With a step in flight, it guesses that the step's draws continue the match, and drafts what comes after
+// them.
 #include "common/base/numbers.h"
 #include "decode-node/drafter.h"
 #include "decode-node/request.h"
@@ -20,6 +23,7 @@ typedef struct {
     uint32_t latest[BUCKETS];
     VECTOR(uint32_t) earlier;  // for each position followed so far, the one before it in its bucket
     uint32_t source, matched;  // the tokens before `source` match the sequence's last `matched`
+    uint32_t guessed;          // the tokens that the step in flight yields if they continue the match
     float hits[MATCH_CLASSES], trials[MATCH_CLASSES];
 } lookup_state;
 
@@ -71,6 +75,20 @@ static void observe(lookup_state *state, const int32_t *tokens, uint32_t positio
     }
 }
 
+// A match that runs into the end of the text continues a repetition.
+static int32_t predict(const sequence *source, uint32_t index) {
+    const lookup_state *state = source->draft_state;
+    return source->tokens.items[state->source + index % (source->tokens.count - state->source)];
+}
+
+static uint32_t guess_yield(const sequence *source) {
+    uint32_t accepted = 0;
+    while (accepted < sequence_unverified_drafts(source) &&
+           source->round[1 + accepted] == predict(source, accepted))
+        accepted++;
+    return accepted + (source->draws_in_flight > 0);
+}
+
 static void follow_sequence(sequence *source) {
     const int32_t *tokens = source->tokens.items;
     lookup_state *state = source->draft_state;
@@ -82,6 +100,7 @@ static void follow_sequence(sequence *source) {
     }
     while (state->earlier.count < source->tokens.count)
         observe(state, tokens, (uint32_t)state->earlier.count);
+    state->guessed = state->matched > 0 ? guess_yield(source) : 0;
 }
 
 static status follow(drafter *self, sequence *const *sequences, uint32_t count) {
@@ -95,13 +114,18 @@ static double chance_after(const lookup_state *state, uint32_t matched) {
     return (state->hits[class] + PRIOR_TRIALS * prior_chances[class]) / (state->trials[class] + PRIOR_TRIALS);
 }
 
+static double foresight(const drafter *self, const sequence *source) {
+    (void)self;
+    const lookup_state *state = source->draft_state;
+    double survival = state->matched > 0 || source->draws_in_flight == 0;
+    for (uint32_t i = 0; i < state->guessed; i++) survival *= chance_after(state, state->matched + i);
+    return survival;
+}
+
 static double chance(const drafter *self, const sequence *source, uint32_t index) {
     (void)self;
     const lookup_state *state = source->draft_state;
-    if (state->matched == 0) return 0;
-    // The match must first survive the token that is being drawn.
-    double survival = index == 0 && source->draws_in_flight > 0 ? chance_after(state, state->matched) : 1;
-    return survival * chance_after(state, state->matched + source->draws_in_flight + index);
+    return state->matched == 0 ? 0 : chance_after(state, state->matched + state->guessed + index);
 }
 
 static status propose(drafter *self, sequence *const *sequences, uint32_t count, bool *ready) {
@@ -109,10 +133,8 @@ static status propose(drafter *self, sequence *const *sequences, uint32_t count,
     for (uint32_t i = 0; i < count; i++) {
         sequence *each = sequences[i];
         const lookup_state *state = each->draft_state;
-        int32_t *tokens = each->tokens.items;
-        // One at a time, since a source that runs into the drafts themselves continues a repetition.
         for (uint32_t j = 0; j < each->draft_count; j++)
-            tokens[each->tokens.count + j] = tokens[state->source + j];
+            each->round[1 + j] = predict(each, state->guessed + j);
     }
     *ready = true;
     return STATUS_OK;
@@ -129,6 +151,6 @@ static void destroy(drafter *self) { free(self); }
 
 drafter *lookup_drafter_create(void) {
     drafter *self = NEW(drafter);
-    *self = (drafter){follow, chance, propose, forget, destroy};
+    *self = (drafter){follow, foresight, chance, propose, NULL, forget, destroy, .runs_ahead = true};
     return self;
 }

@@ -5,8 +5,6 @@
 #include "common/text/grammar.h"
 #include "decode-node/request.h"
 
-static const int32_t last_drawn = TOKEN_LAST_DRAWN;
-
 static const attempt *attempt_of(const sequence *self) { return &self->request->base; }
 static page_pool *pool_of(const sequence *self) { return attempt_of(self)->owner->engine->pool; }
 static uint32_t length_of(const sequence *self) { return (uint32_t)self->tokens.count; }
@@ -99,9 +97,7 @@ bool sequence_wants_step(const sequence *self) {
            length_of(self) + self->draws_in_flight < self->request->length_limit;
 }
 
-bool sequence_awaits_result(const sequence *self) {
-    return self->draws_in_flight > 0 && (self->matcher || self->draft_count > 0);
-}
+bool sequence_awaits_result(const sequence *self) { return self->draws_in_flight > 0 && self->matcher; }
 
 bool sequence_is_caught_up(const sequence *self) { return self->launched + 1 >= length_of(self); }
 
@@ -158,7 +154,7 @@ static bool write_masks(sequence *self, step_room *room, step_sequence *entry) {
     if (!grammar_matcher_mask(self->matcher, room->masks)) return false;
     entry->masks = room->masks;
     room->masks += words;
-    const int32_t *drafts = self->tokens.items + length_of(self);
+    const int32_t *drafts = self->round + 1;
     uint32_t allowed = 0, advanced = 0;
     while (allowed < self->draft_count && grammar_matcher_advance(self->matcher, drafts[allowed])) {
         advanced++;
@@ -178,18 +174,21 @@ static void plan_scoring(sequence *self, const step_room *room, step_sequence *e
 }
 
 static bool plan_drawing(sequence *self, step_room *room, step_sequence *entry) {
-    uint32_t known = length_of(self) - self->launched;
-    if (known == 0) entry->tokens = &last_drawn;
+    uint32_t known = length_of(self) - MIN(self->launched, length_of(self));
     entry->token_count = MIN(MAX(known, 1), 1 + room->tokens);
     if (entry->token_count < known) return true;
 
     self->draft_count = MIN(self->draft_count, MIN(room->tokens, room->outputs));
-    while (self->draft_count > 0 && !sequence_grow(self, self->launched + self->draft_count))
-        self->draft_count--;
     if (self->matcher && !write_masks(self, room, entry)) return false;
+    if (known <= 1) {
+        self->round[0] = known ? entry->tokens[0] : TOKEN_LAST_DRAWN;
+        entry->tokens = self->round;
+    }
     entry->token_count += self->draft_count;
     entry->output_count = 1 + self->draft_count;
-    self->draws_in_flight++;
+    entry->unverified = sequence_unverified_drafts(self);
+    entry->partner_slot = self->draft_slot;
+    self->draws_in_flight += entry->output_count;
     return true;
 }
 
@@ -205,7 +204,9 @@ bool sequence_join_step(sequence *self, step_room *room, step_part *part, step_s
     }
     if (self->launched == attempt_of(self)->boundary) prepare_slot(self);
     entry->pages = self->pages.items;
-    *part = (step_part){self, entry->start, entry->output_count, self->draft_count, scores};
+    *part = (step_part){self, entry->start, entry->output_count, self->draft_count, .scores = scores};
+    memcpy(part->drafts, self->round + 1, self->draft_count * sizeof *part->drafts);
+    self->draft_count = 0;
     room->tokens -= entry->token_count - 1;
     room->outputs -= MAX(entry->output_count, 1) - 1;
     self->launched += entry->token_count;
@@ -225,39 +226,38 @@ static wire_finish append_token(sequence *self, int32_t token) {
 }
 
 // Every token that is kept is one that the model drew. A draft only decides whether the row after it, which
-// was computed on the assumption that the draft was right, may be used too.
-static void take_draws(const step_part *part, const int32_t *drawn, const row_logprobs *rows) {
+// was computed on the assumption that the draft was right, may be used too. The device has applied the same
+// rule to any step that was launched since: see relay.h.
+static uint32_t take_draws(const step_part *part, const step_result *result, uint32_t first_row) {
     sequence *self = part->sequence;
+    const int32_t *drawn = result->tokens + first_row;
+    const int32_t *drafts =
+        part->drafts[0] == TOKEN_FROM_PARTNER ? result->fed + first_row + 1 : part->drafts;
     uint32_t taken = 0;
     wire_finish finish = WIRE_FINISH(NONE);
     for (bool usable = true; usable && finish == WIRE_FINISH(NONE); taken++) {
-        usable = taken < part->draft_count && drawn[taken] == self->tokens.items[length_of(self)];
+        usable = taken < part->draft_count && drawn[taken] == drafts[taken];
         finish = append_token(self, drawn[taken]);
     }
-    if (part->draft_count > 0) self->launched = length_of(self) - 1;
-    report_tokens(self, taken, finish, rows);
+    self->launched -= part->output_count - taken;
+    report_tokens(self, taken, finish, self->request->report_logprobs ? result->logprobs + first_row : NULL);
 
     role_counters *counters = &attempt_of(self)->owner->counters;
     counters->sequence_steps++;
     counters->generated_tokens += taken;
     counters->drafted_tokens += part->draft_count;
     counters->accepted_tokens += taken - 1;
+    return taken - 1;
 }
 
-void sequence_take_result(const step_part *part, const step_result *result, uint32_t first_row) {
+uint32_t sequence_take_result(const step_part *part, const step_result *result, uint32_t first_row) {
     sequence *self = part->sequence;
     const decode_request *request = self->request;
-    bool draws = !part->scores && part->output_count > 0;
     self->steps_in_flight--;
-    self->draws_in_flight -= draws;
-    self->draft_count = 0;
-    if (attempt_has_ended(&request->base) || self->finished) return;
-    if (draws) {
-        take_draws(part, result->tokens + first_row,
-                   request->report_logprobs ? result->logprobs + first_row : NULL);
-    } else if (part->scores) {
-        score_rows scores = {result->logprobs + first_row, part->output_count,
-                             request->settings.top_logprobs};
-        outbox_add_prompt_scores(attempt_outbox(&request->base), request->base.id, part->start + 1, scores);
-    }
+    if (!part->scores) self->draws_in_flight -= part->output_count;
+    if (attempt_has_ended(&request->base) || self->finished || part->output_count == 0) return 0;
+    if (!part->scores) return take_draws(part, result, first_row);
+    score_rows scores = {result->logprobs + first_row, part->output_count, request->settings.top_logprobs};
+    outbox_add_prompt_scores(attempt_outbox(&request->base), request->base.id, part->start + 1, scores);
+    return 0;
 }

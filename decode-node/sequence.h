@@ -3,8 +3,8 @@
 //   position   0 ... boundary ... launched ... tokens.count
 //              KV from prefill | in a step, or done | known, still to launch
 //
-// While a step that draws a token is in flight, `launched` equals tokens.count, and the next step feeds the
-// sequence TOKEN_LAST_DRAWN. Drafts lie in `tokens` beyond its count.
+// While a step that draws is in flight, `launched` is where the next step starts if every draft is accepted,
+// and that step feeds the sequence TOKEN_LAST_DRAWN. Each result takes its rejected drafts off again.
 #pragma once
 
 #include "common/base/memory.h"
@@ -23,17 +23,22 @@ typedef struct {
     // It holds those from the boundary's page on. The earlier ones are the request's.
     VECTOR(uint32_t) pages;
     uint32_t launched;
-    uint32_t steps_in_flight, draws_in_flight;
+    uint32_t steps_in_flight;
+    uint32_t draws_in_flight;  // one for each step that draws, and one for each of its drafts
     grammar_matcher *matcher;
 
-    uint32_t draft_count;  // planned for its next step, or in the step in flight
-    void *draft_state;     // the drafter's
+    uint32_t draft_count;  // planned for its next step
+    // The input of its latest step with drafts: one token, and then the drafts.
+    int32_t round[1 + MAX_DRAFTS];
+    uint32_t draft_slot;  // in the draft model
+    void *draft_state;    // the drafter's
 } sequence;
 
 // What one step does for one sequence.
 typedef struct {
     sequence *sequence;
     uint32_t start, output_count, draft_count;
+    int32_t drafts[MAX_DRAFTS];
     bool scores;  // its outputs are the prompt's own tokens
 } step_part;
 
@@ -59,6 +64,10 @@ uint32_t sequence_further_pages(const sequence *self);
 bool sequence_wants_step(const sequence *self);
 // Whether its next step cannot be built until the one in flight has ended.
 bool sequence_awaits_result(const sequence *self);
+// The drafts in its step in flight, when there is at most one such step.
+static inline uint32_t sequence_unverified_drafts(const sequence *self) {
+    return self->draws_in_flight - (self->draws_in_flight > 0);
+}
 // Whether all that it has to launch is its latest token, known or not.
 bool sequence_is_caught_up(const sequence *self);
 // The tokens still to replay or to score.
@@ -68,7 +77,8 @@ bool sequence_grow(sequence *self, uint32_t position);
 
 // Describes its share of a step, and counts that as launched. Returns false if it has finished instead.
 bool sequence_join_step(sequence *self, step_room *room, step_part *part, step_sequence *entry);
-// Takes the outputs of its share, from `first_row` on, and reports them.
-void sequence_take_result(const step_part *part, const step_result *result, uint32_t first_row);
+// Takes the outputs of its share, from `first_row` on, and reports them. Returns how many drafts were
+// accepted.
+uint32_t sequence_take_result(const step_part *part, const step_result *result, uint32_t first_row);
 // Finishes a sequence that had no room for any token to begin with.
 void sequence_finish_if_full(sequence *self);

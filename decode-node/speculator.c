@@ -12,6 +12,10 @@ static const double PRIOR_DRAFTS = 2;
 // that was measured at a bad moment does not end speculation for good.
 static const double DRAFT_MEMORY = 0.9, PLAIN_MEMORY = 0.998;
 static const double NEWEST_PLAIN_WEIGHT = 0.25;
+// About how long a device idles while a result passes through the host and the next step is launched.
+static const double HOST_ROUND_TRIP_US = 100;
+// What fresh drafts would have gained, as a share of a step, where a guess at the step in flight was wrong.
+static const double FORGONE_GAIN = 0.2;
 
 void speculator_init(speculator *self, drafter *source, uint32_t max_drafts) {
     *self = (speculator){.drafter = source, .max_drafts = MIN(max_drafts, MAX_DRAFTS)};
@@ -22,6 +26,11 @@ void speculator_free(speculator *self) { self->drafter->destroy(self->drafter); 
 void speculator_forget(speculator *self, sequence *source) {
     if (source->draft_state) self->drafter->forget(self->drafter, source);
     source->draft_state = NULL;
+}
+
+void speculator_learn(const speculator *self, const step_part *part, uint32_t accepted) {
+    if (self->drafter->learn && part->draft_count > 0 && part->sequence->draft_state)
+        self->drafter->learn(part, accepted);
 }
 
 static uint32_t batch_class(uint32_t sequences) {
@@ -37,35 +46,64 @@ static double cost_of_draft(const speculator *self, uint32_t sequences) {
 
 // A step always yields one token more than it accepts.
 static uint32_t drafts_that_fit(const sequence *source) {
-    return source->request->length_limit - (uint32_t)source->tokens.count - 1;
+    return source->request->length_limit - source->launched - 2;
 }
 
-status speculator_plan(speculator *self, sequence *const *sequences, uint32_t count, uint32_t room,
-                       uint32_t *total) {
-    *total = 0;
-    if (self->max_drafts == 0 || count > SPECULATION_MAX_SEQUENCES) return STATUS_OK;
+// `reach` starts as each sequence's foresight, and goes on as the chance that all its drafts are accepted.
+static uint32_t deal_drafts(const speculator *self, sequence *const *sequences, uint32_t count, uint32_t room,
+                            double *reach) {
     double cost = cost_of_draft(self, count), expected_tokens = count;
-    if (MARGIN * cost * count >= 1) return STATUS_OK;  // not even a certain draft would pay
-    TRY(self->drafter->follow(self->drafter, sequences, count));
-    if (self->plain_sequences == 0 || self->steps_since_plain >= PLAIN_STEP_EVERY) return STATUS_OK;
-
-    // The chance that all of a sequence's drafts so far are accepted.
-    double reach[SPECULATION_MAX_SEQUENCES];
-    for (uint32_t i = 0; i < count; i++) reach[i] = 1;
+    uint32_t total = 0;
     for (uint32_t index = 0; index < self->max_drafts; index++) {
-        for (uint32_t i = 0; i < count && *total < room; i++) {
+        for (uint32_t i = 0; i < count && total < room; i++) {
             sequence *each = sequences[i];
             if (each->draft_count < index || index >= drafts_that_fit(each)) continue;
             reach[i] *= self->drafter->chance(self->drafter, each, index);
-            double tokens_per_step = expected_tokens / (1 + cost * *total);
+            double tokens_per_step = expected_tokens / (1 + cost * total);
             if (reach[i] <= MARGIN * cost * tokens_per_step) continue;
+            if (!sequence_grow(each, each->launched + index + 1)) continue;
             expected_tokens += reach[i];
             each->draft_count++;
-            ++*total;
-            VECTOR_RESERVE(&each->tokens, each->tokens.count + each->draft_count + 1);
+            total++;
         }
     }
+    return total;
+}
+
+// Waiting idles the device. Launching ahead wastes the drafts that follow a wrong guess, and forgoes better
+// ones. So a fast GPU seldom waits, and a CPU nearly always does.
+static bool should_wait(const speculator *self, sequence *const *sequences, uint32_t count) {
+    const drafter *source = self->drafter;
+    double cost = cost_of_draft(self, count), lost_steps = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        const sequence *each = sequences[i];
+        if (each->draft_count > 0 && (each->matcher || !source->runs_ahead)) return true;
+        double foresight = source->foresight(source, each);
+        if (each->draft_count > 0 || (sequence_unverified_drafts(each) > 0 && foresight > 0))
+            lost_steps += (1 - foresight) * (cost * each->draft_count + FORGONE_GAIN / count);
+    }
+    return lost_steps * self->plain_us > HOST_ROUND_TRIP_US;
+}
+
+status speculator_plan(speculator *self, sequence *const *sequences, uint32_t count, uint32_t room,
+                       bool step_in_flight, draft_plan *out) {
+    *out = (draft_plan){};
+    if (self->max_drafts == 0 || count > SPECULATION_MAX_SEQUENCES) return STATUS_OK;
+    if (MARGIN * cost_of_draft(self, count) * count >= 1)
+        return STATUS_OK;  // not even a certain draft would pay
+    TRY(self->drafter->follow(self->drafter, sequences, count));
+    if (self->plain_sequences == 0 || self->steps_since_plain >= PLAIN_STEP_EVERY) return STATUS_OK;
+
+    double reach[SPECULATION_MAX_SEQUENCES];
+    for (uint32_t i = 0; i < count; i++) reach[i] = self->drafter->foresight(self->drafter, sequences[i]);
+    out->drafts = deal_drafts(self, sequences, count, room, reach);
+    out->waits = step_in_flight && should_wait(self, sequences, count);
+    for (uint32_t i = 0; out->waits && i < count; i++) sequences[i]->draft_count = 0;
     return STATUS_OK;
+}
+
+void speculator_note_launch(speculator *self, uint32_t drafts) {
+    self->steps_since_plain = drafts > 0 ? self->steps_since_plain + 1 : 0;
 }
 
 void speculator_record(speculator *self, uint32_t sequences, uint32_t drafts, int64_t duration_us) {
@@ -76,11 +114,9 @@ void speculator_record(speculator *self, uint32_t sequences, uint32_t drafts, in
         self->plain_us +=
             (comparable ? NEWEST_PLAIN_WEIGHT : 1) * ((double)MAX(duration_us, 1) - self->plain_us);
         self->plain_sequences = sequences;
-        self->steps_since_plain = 0;
         *cost = (draft_cost){cost->extra_steps * PLAIN_MEMORY, cost->drafts * PLAIN_MEMORY};
         return;
     }
-    self->steps_since_plain++;
     if (!comparable) return;
     // A draft that seems to cost more than a whole step was interrupted.
     double extra_steps = MIN(MAX(((double)duration_us / self->plain_us) - 1, 0), drafts);

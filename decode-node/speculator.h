@@ -1,6 +1,7 @@
 // Decides how many drafts each sequence gets in a step, from the drafter's chances and the measured cost of a
 // wider step. A draft is taken only if it raises the tokens expected in a unit of time, so drafts dwindle as
-// the batch grows, and stop where they would not pay.
+// the batch grows, and stop where they would not pay. It also decides whether a step is launched ahead of the
+// result before it, or does better to wait.
 #pragma once
 
 #include "decode-node/drafter.h"
@@ -28,11 +29,18 @@ typedef struct {
 void speculator_init(speculator *self, drafter *source, uint32_t max_drafts);
 void speculator_free(speculator *self);
 
-// Sets the `draft_count` of sequences that have all caught up, at most `room` in all, and *total to their
-// sum.
+typedef struct {
+    uint32_t drafts;
+    bool waits;  // for the step in flight, after which it must be planned again
+} draft_plan;
+
+// Sets the `draft_count` of sequences that have all caught up, at most `room` in all, and gives them the
+// pages.
 status speculator_plan(speculator *self, sequence *const *sequences, uint32_t count, uint32_t room,
-                       uint32_t *total);
+                       bool step_in_flight, draft_plan *out);
+void speculator_note_launch(speculator *self, uint32_t drafts);
 // Learns from a step of such sequences. The time includes that of drafting.
 void speculator_record(speculator *self, uint32_t sequences, uint32_t drafts, int64_t duration_us);
+void speculator_learn(const speculator *self, const step_part *part, uint32_t accepted);
 // Call before releasing a sequence.
 void speculator_forget(speculator *self, sequence *source);

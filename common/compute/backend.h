@@ -101,6 +101,11 @@ typedef struct {
     status (*join)(executor *self, const group_id *id, double timeout_s);
     // Does all one-time work, so that no step stalls on first use. Leaves the pages as they are.
     status (*start)(executor *self);
+    // Makes `self` the draft model of `target`, which is on another device with the same index. Both are
+    // started and have had no step. From now on their steps can take each other's tokens, as relay.h says,
+    // and `self` may have DRAFT_STEPS_IN_FLIGHT. Either may be unloaded first, and then the other takes no
+    // more steps.
+    status (*pair)(executor *self, executor *target);
 
     // These three take effect in the order of the calls.
     // `history` holds the slot's tokens below the start of its first step. Only penalties read it.

@@ -6,9 +6,14 @@
 
 enum {
     STEPS_IN_FLIGHT = 2,
+    MAX_DRAFTS = 15,
+    DRAFT_STEPS_IN_FLIGHT = STEPS_IN_FLIGHT * (MAX_DRAFTS + 1),
     MAX_TOP_LOGPROBS = 20,
     // In place of a token id: the token drawn for the slot's latest output row, perhaps by a step in flight.
+    // Rows after a rejected draft do not count.
     TOKEN_LAST_DRAWN = -1,
+    // In place of each of a sequence's last ids: what the paired executor was fed or drew for that position.
+    TOKEN_FROM_PARTNER = -2,
 };
 
 // What an executor is sized for. No step may exceed these.
@@ -30,6 +35,11 @@ typedef struct {
     const int32_t *forced;
     // [output_count][DIVIDE_UP(vocabulary, 32)] or NULL. Bit id % 32 of word id / 32 allows the token `id`.
     const uint32_t *masks;
+    // The drafts in the target's latest step for this sequence, if the host has not seen its result. `start`
+    // and `pages` assume that all were accepted, and the device moves back by those that were not: see
+    // relay.h.
+    uint32_t unverified;
+    uint32_t partner_slot;  // the same sequence's slot in the paired executor
 } step_sequence;
 
 typedef struct {
@@ -57,7 +67,8 @@ typedef struct {
 // Output rows are in the order of the step's sequences. Valid until the executor's next launch.
 typedef struct {
     uint32_t output_count;
-    const int32_t *tokens;         // [output_count]
+    const int32_t *tokens;  // [output_count]
+    const int32_t *fed;     // [output_count]: each row's input; set for sequences with TOKEN_FROM_PARTNER
     const row_logprobs *logprobs;  // [output_count]; set for rows whose sampler has want_logprobs
     const float *logits;           // [output_count][vocabulary], with want_logits
     const op_time *op_times;       // [op_count], with want_profile

@@ -18,18 +18,18 @@ typedef struct engine_session engine_session;
 typedef struct role_class role_class;  // prefill_role or decode_role
 typedef struct grammar grammar;
 
-enum {
-    MAX_DRAFTS = 15,
-    DRAFT_TOKENS_PER_SEQUENCE = 16,  // a draft model's steps must have room for this many of each sequence
-};
+// A draft model's steps must have room for this many tokens of each sequence.
+enum { DRAFT_TOKENS_PER_SEQUENCE = 16 };
 
-// A small model with the same vocabulary, started on a device and a pool of its own.
+// A small model with the same vocabulary, started on a device and a pool of its own, and paired with the
+// decode role's executor.
 typedef struct {
     const backend *backend;
     executor *executor;
     step_limits limits;
     uint32_t pages;
     uint32_t vocabulary;  // at most the target's, whose further ids are padding
+    bool feeds_target;    // false if the target has other ranks, whose drafts must pass through the host
 } draft_model;
 
 typedef struct {

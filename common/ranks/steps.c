@@ -17,7 +17,7 @@ typedef struct {
 
 // Followed by the tokens, the pages that were not kept, the forced tokens and the masks.
 typedef struct {
-    uint32_t slot, start, token_count, output_count;
+    uint32_t slot, start, token_count, output_count, unverified;
     uint32_t kept_pages, forced_rows, masked_rows;
 } sequence_header;
 
@@ -94,6 +94,7 @@ static void put_sequence(step_mirror *self, buffer *text, uint32_t index, const 
                               .start = source->start,
                               .token_count = source->token_count,
                               .output_count = source->output_count,
+                              .unverified = source->unverified,
                               .kept_pages = kept,
                               .forced_rows = source->forced ? source->output_count : 0,
                               .masked_rows = source->masks ? source->output_count : 0};
@@ -159,6 +160,8 @@ static bool is_within_limits(const step_limits *limits, const sequence_header *h
     return (limits->outputs == 0 || header->slot < limits->sequences) && header->token_count > 0 &&
            (uint64_t)header->start + header->token_count <= limits->context &&
            header->output_count <= header->token_count &&
+           header->unverified <= MIN(header->start, MAX_DRAFTS) &&
+           (limits->outputs > 0 || header->unverified == 0) &&
            (header->forced_rows == 0 || header->forced_rows == header->output_count) &&
            (header->masked_rows == 0 || header->masked_rows == header->output_count);
 }
@@ -183,6 +186,7 @@ static status take_sequence(step_mirror *self, rank_message *order, uint32_t ind
                            .start = header.start,
                            .token_count = header.token_count,
                            .output_count = header.output_count,
+                           .unverified = header.unverified,
                            .tokens = MESSAGE_TAKE(order, int32_t, header.token_count)};
     const uint32_t *tail = MESSAGE_TAKE(order, uint32_t, fresh);
     out->forced = MESSAGE_TAKE(order, int32_t, header.forced_rows);

@@ -4,12 +4,13 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/compute/relay.h"
 
 typedef struct {
     sampler settings;
     int32_t stop_tokens[MAX_STOP_TOKENS];
     VECTOR(int32_t) history;
-    int32_t last_drawn;
+    slot_draws draws;
 } slot_state;
 
 typedef struct {
@@ -31,7 +32,7 @@ typedef struct {
 } queued_step;
 
 typedef struct {
-    VECTOR(int32_t) tokens;
+    VECTOR(int32_t) tokens, fed;
     VECTOR(row_logprobs) logprobs;
 } step_outputs;
 
@@ -42,8 +43,10 @@ struct executor {
     step_costs costs;
     slot_state *slots;
     queued_step next;  // gathers the calls for the next launch
-    queued_step queue[STEPS_IN_FLIGHT];
-    step_outputs outputs[STEPS_IN_FLIGHT];
+    executor *partner;
+    uint32_t flights;  // the length of these two rings
+    queued_step queue[DRAFT_STEPS_IN_FLIGHT];
+    step_outputs outputs[DRAFT_STEPS_IN_FLIGHT];
     uint64_t launched, run, polled;
     int64_t idle_us;
 };
@@ -66,7 +69,8 @@ executor *simulated_executor_create(device *owner, model_role role, const step_l
                                     step_costs costs) {
     ASSERT(!owner->executors[role]);
     executor *self = owner->executors[role] = NEW(executor);
-    *self = (executor){.device = owner, .role = role, .limits = *limits, .costs = costs};
+    *self = (executor){
+        .device = owner, .role = role, .limits = *limits, .costs = costs, .flights = STEPS_IN_FLIGHT};
     if (owner->kv) self->slots = NEW_ARRAY(slot_state, limits->sequences);
     return self;
 }
@@ -88,10 +92,12 @@ static void clear_step(queued_step *queued) {
 }
 
 static void destroy_executor(executor *self) {
+    if (self->partner) self->partner->partner = NULL;
     clear_step(&self->next);
-    for (size_t i = 0; i < STEPS_IN_FLIGHT; i++) {
+    for (size_t i = 0; i < self->flights; i++) {
         clear_step(&self->queue[i]);
         free(self->outputs[i].tokens.items);
+        free(self->outputs[i].fed.items);
         free(self->outputs[i].logprobs.items);
     }
     for (uint32_t i = 0; self->slots && i < self->limits.sequences; i++) free(self->slots[i].history.items);
@@ -133,15 +139,26 @@ static void draw_row(const executor *self, const step_sequence *entry, uint32_t 
         scores.top_tokens[i] = (int32_t)((token + i) % model->vocabulary);
         scores.top_logprobs[i] = scores.logprob - (float)i;
     }
-    slot->last_drawn = token;
+    uint32_t position = (uint32_t)slot->history.count;
+    slot_draws_record(&slot->draws, position, entry->output_count - 1 - row, token);
+    VECTOR_PUSH(&outputs->fed, slot->history.items[position - 1]);
     VECTOR_PUSH(&outputs->tokens, token);
     VECTOR_PUSH(&outputs->logprobs, scores);
 }
 
-static void run_sequence(const executor *self, const step_sequence *entry, step_outputs *outputs) {
+static bool drafts(const executor *self) { return self->flights == DRAFT_STEPS_IN_FLIGHT; }
+
+static slot_view view_slot(const executor *self, uint32_t slot) {
+    return self ? (slot_view){&self->slots[slot].draws, self->slots[slot].history.items} : (slot_view){};
+}
+
+static void run_sequence(const executor *self, step_sequence *entry, step_outputs *outputs) {
     const simulated_model *model = &self->device->options.model;
     slot_state *slot = self->role == ROLE_DECODE ? &self->slots[entry->slot] : NULL;
     if (slot) {
+        relay slots = {view_slot(self, entry->slot), view_slot(self->partner, entry->partner_slot),
+                       drafts(self), model->vocabulary};
+        relay_sequence(&slots, entry, (int32_t *)entry->tokens);
         ASSERT(entry->start <= slot->history.count);
         slot->history.count = entry->start;
     }
@@ -151,7 +168,6 @@ static void run_sequence(const executor *self, const step_sequence *entry, step_
         uint32_t *kv = kv_at(self->device, entry->pages[position / PAGE_TOKENS]) + (position % PAGE_TOKENS);
         if (position >= entry->start) {
             int32_t token = entry->tokens[position - entry->start];
-            if (slot && token == TOKEN_LAST_DRAWN) token = slot->last_drawn;
             ASSERT((uint32_t)token < model->vocabulary);
             if (slot) VECTOR_PUSH(&slot->history, token);
             *kv = simulated_kv(model, self->role, context, token);
@@ -173,7 +189,7 @@ static void run_step(executor *self, queued_step *queued, step_outputs *outputs)
         memcpy(kv_at(self->device, copy.target), kv_at(self->device, copy.source),
                PAGE_TOKENS * sizeof(uint32_t));
     }
-    outputs->tokens.count = outputs->logprobs.count = 0;
+    outputs->tokens.count = outputs->fed.count = outputs->logprobs.count = 0;
     for (size_t i = 0; i < queued->sequences.count; i++)
         run_sequence(self, &queued->sequences.items[i], outputs);
     while (outputs->tokens.count < queued->output_count) {
@@ -183,21 +199,25 @@ static void run_step(executor *self, queued_step *queued, step_outputs *outputs)
     clear_step(queued);
 }
 
-// Runs the steps that have ended by now, in the order of their ends.
+// When the oldest step that has not run ends. `self` may be NULL.
+static int64_t next_end_us(const executor *self) {
+    return self && self->run < self->launched ? self->queue[self->run % self->flights].end_us : INT64_MAX;
+}
+
+// Runs the steps that have ended by now, those of a partner included, in the order of their ends.
 static void catch_up(device *self) {
+    executor *decoder = self->executors[ROLE_DECODE];
+    if (decoder && drafts(decoder) && decoder->partner) self = decoder->partner->device;
+    decoder = self->executors[ROLE_DECODE];
+    executor *all[] = {decoder, self->executors[ROLE_PREFILL], decoder ? decoder->partner : NULL};
     for (;;) {
-        executor *first = NULL;
-        int64_t first_end_us = *self->options.clock.now_us;
-        for (model_role role = 0; role < ROLE_COUNT; role++) {
-            executor *each = self->executors[role];
-            if (!each || each->run == each->launched) continue;
-            if (each->queue[each->run % STEPS_IN_FLIGHT].end_us > first_end_us) continue;
-            first = each;
-            first_end_us = each->queue[each->run % STEPS_IN_FLIGHT].end_us;
+        executor *first = all[0];
+        for (size_t i = 1; i < COUNT_OF(all); i++) {
+            if (next_end_us(all[i]) < next_end_us(first)) first = all[i];
         }
-        if (!first) return;
-        run_step(first, &first->queue[first->run % STEPS_IN_FLIGHT],
-                 &first->outputs[first->run % STEPS_IN_FLIGHT]);
+        if (next_end_us(first) > *self->options.clock.now_us) return;
+        run_step(first, &first->queue[first->run % first->flights],
+                 &first->outputs[first->run % first->flights]);
         first->run++;
     }
 }
@@ -208,11 +228,18 @@ uint32_t *simulated_device_page(device *self, uint32_t page) {
     return kv_at(self, page);
 }
 
+static status pair(executor *self, executor *target) {
+    self->flights = DRAFT_STEPS_IN_FLIGHT;
+    self->partner = target;
+    target->partner = self;
+    return STATUS_OK;
+}
+
 static void set_slot(executor *self, uint32_t slot, const sampler *settings, const int32_t *history,
                      uint32_t history_length) {
     ASSERT(slot < self->limits.sequences && settings->stop_token_count <= MAX_STOP_TOKENS);
     if (!self->device->kv) return;
-    slot_change change = {slot, {.settings = *settings, .last_drawn = TOKEN_LAST_DRAWN}};
+    slot_change change = {slot, {.settings = *settings, .draws.tokens = {TOKEN_LAST_DRAWN}}};
     for (uint32_t i = 0; i < settings->stop_token_count; i++)
         change.state.stop_tokens[i] = settings->stop_tokens[i];
     for (uint32_t i = 0; i < history_length; i++) VECTOR_PUSH(&change.state.history, history[i]);
@@ -253,7 +280,7 @@ double expert_share_read(const expert_costs *costs, double tokens) {
 
 static status launch(executor *self, const step *batch) {
     device *owner = self->device;
-    ASSERT(self->launched - self->polled < STEPS_IN_FLIGHT);
+    ASSERT(self->launched - self->polled < self->flights);
     ASSERT(batch->sequence_count > 0 && batch->sequence_count <= self->limits.sequences);
     uint32_t tokens = 0;
     double duration_us = self->costs.step_us;
@@ -271,8 +298,10 @@ static status launch(executor *self, const step *batch) {
     duration_us += self->costs.experts.read_us * expert_share_read(&self->costs.experts, tokens);
 
     const simulated_clock *clock = &owner->options.clock;
+    if (self->partner && step_follows_partner(batch, drafts(self)))
+        self->idle_us = MAX(self->idle_us, self->partner->idle_us);
     self->next.end_us = self->idle_us = step_end_us(self, duration_us * owner->slowness);
-    self->queue[self->launched++ % STEPS_IN_FLIGHT] = self->next;
+    self->queue[self->launched++ % self->flights] = self->next;
     self->next = (queued_step){};
     clock->wake_at(clock->context, self->idle_us);
     return STATUS_OK;
@@ -283,12 +312,17 @@ static status poll_step(executor *self, bool wait, bool *ended, step_result *res
     catch_up(self->device);
     *ended = self->polled < self->run;
     if (!*ended) return STATUS_OK;
-    const step_outputs *outputs = &self->outputs[self->polled++ % STEPS_IN_FLIGHT];
+    const step_outputs *outputs = &self->outputs[self->polled++ % self->flights];
     *result = (step_result){.output_count = (uint32_t)outputs->tokens.count,
                             .tokens = outputs->tokens.items,
+                            .fed = outputs->fed.items,
                             .logprobs = outputs->logprobs.items};
     return STATUS_OK;
 }
 
-const backend simulated_backend = {
-    .name = "simulated", .set_slot = set_slot, .copy_page = copy_page, .launch = launch, .poll = poll_step};
+const backend simulated_backend = {.name = "simulated",
+                                   .pair = pair,
+                                   .set_slot = set_slot,
+                                   .copy_page = copy_page,
+                                   .launch = launch,
+                                   .poll = poll_step};

@@ -110,8 +110,12 @@ static status open_draft(equipment *self, const worker_options *options, const d
                           .max_pages = MIN(pages, DRAFT_SEQUENCES * DIVIDE_UP(limits.context, PAGE_TOKENS)),
                           .memory_share = options->memory_share};
     TRY(rig_open(&wanted, &self->draft_rig));
-    self->draft = (draft_model){target->backend, self->draft_rig.executors[ROLE_DECODE], limits,
-                                self->draft_rig.pages, self->draft_source->config.vocabulary};
+    self->draft = (draft_model){target->backend,
+                                self->draft_rig.executors[ROLE_DECODE],
+                                limits,
+                                self->draft_rig.pages,
+                                self->draft_source->config.vocabulary,
+                                .feeds_target = self->place.ranks == 1};
     self->engine.draft = &self->draft;
     return STATUS_OK;
 }
@@ -239,7 +243,9 @@ static status load_rig(equipment *self, const worker_options *options, const rig
         if (self->rig.executors[kind] && self->place.ranks > 1)
             TRY(join_ranks(self, kind, &wanted->limits[kind], options->ranks.timeout_s));
     }
-    return rig_start(&self->rig);
+    TRY(rig_start(&self->rig));
+    if (!self->engine.draft) return STATUS_OK;
+    return self->draft.backend->pair(self->draft.executor, self->rig.executors[ROLE_DECODE]);
 }
 
 static void describe_engine(equipment *self, const worker_options *options, const worker_parts *parts,

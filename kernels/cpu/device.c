@@ -106,6 +106,7 @@ const backend baton_cpu_backend = {
     .make_group_id = rendezvous_make_id,
     .join = executor_join,
     .start = executor_start,
+    .pair = executor_pair,
     .set_slot = executor_set_slot,
     .copy_page = executor_copy_page,
     .launch = executor_launch,

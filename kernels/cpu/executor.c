@@ -37,28 +37,35 @@ typedef struct {
     uint8_t *inputs;  // holds what `batch` points to
     step_outputs results;
     uint32_t output_count;
+    executor *partner;       // if it waits for one,
+    uint64_t partner_steps;  // until so many of its steps have ended
     VECTOR(float) logits;
     VECTOR(float) taps;  // the residual, first as given and then as left, and then each tapped input
-    bool ended;
 } step_command;
 
 struct executor {
     device *owner;
-    uint8_t *memory;
-    size_t memory_bytes;
+    uint8_t *memory, *drafting_memory;
+    size_t memory_bytes, drafting_bytes;
+    executor *partner;
+    bool drafts;
     forward pass;
     pthread_t thread;
-    step_command steps[STEPS_IN_FLIGHT];
+    step_command steps[DRAFT_STEPS_IN_FLIGHT];
     uint64_t steps_launched, steps_polled;
 
     // Guarded by the device's lock.
     pthread_cond_t command_queued, step_ended;
     command *oldest, *newest;
-    uint64_t command_count;
+    uint64_t command_count, steps_ended;
     bool stopping;
 };
 
 static size_t mask_words(const executor *self) { return DIVIDE_UP(self->pass.code.shape.vocabulary, 32); }
+
+static uint32_t flight_count(const executor *self) {
+    return self->drafts ? DRAFT_STEPS_IN_FLIGHT : STEPS_IN_FLIGHT;
+}
 
 // The most that copy_step() can need.
 static size_t step_input_bytes(const executor *self) {
@@ -68,20 +75,25 @@ static size_t step_input_bytes(const executor *self) {
     return limits->sequences * sizeof(step_sequence) + words * sizeof(uint32_t);
 }
 
+static void lay_out_steps(executor *self, uint32_t first, layout *memory) {
+    uint32_t outputs = self->pass.limits.outputs, op_count = self->pass.code.shape.op_count;
+    for (step_command *entry = self->steps + first; entry < self->steps + flight_count(self); entry++) {
+        entry->results.tokens = LAYOUT_ARRAY(memory, int32_t, outputs);
+        entry->results.fed = LAYOUT_ARRAY(memory, int32_t, outputs);
+        entry->results.logprobs = LAYOUT_ARRAY(memory, row_logprobs, outputs);
+        entry->results.op_times = LAYOUT_ARRAY(memory, op_time, op_count);
+        entry->results.inputs = LAYOUT_ARRAY(memory, float *, op_count);
+        entry->inputs = layout_take(memory, step_input_bytes(self));
+    }
+}
+
 // Returns the weights' share of the bytes.
 static size_t lay_out(executor *self, const program *code, const step_limits *limits, layout *memory) {
     self->pass = (forward){.kernels = self->owner->kernels, .pages = &self->owner->pages, .limits = *limits};
     weights_lay_out(&self->pass.code, code, self->owner->kernels, memory);
     size_t weight_bytes = memory->used_bytes;
     forward_lay_out(&self->pass, self->owner->options.threads, memory);
-    for (uint32_t i = 0; i < STEPS_IN_FLIGHT; i++) {
-        step_command *entry = &self->steps[i];
-        entry->results.tokens = LAYOUT_ARRAY(memory, int32_t, limits->outputs);
-        entry->results.logprobs = LAYOUT_ARRAY(memory, row_logprobs, limits->outputs);
-        entry->results.op_times = LAYOUT_ARRAY(memory, op_time, code->op_count);
-        entry->results.inputs = LAYOUT_ARRAY(memory, float *, code->op_count);
-        entry->inputs = layout_take(memory, step_input_bytes(self));
-    }
+    lay_out_steps(self, 0, memory);
     return weight_bytes;
 }
 
@@ -102,7 +114,28 @@ static void keep_logits(const forward *pass, step_command *entry) {
     }
 }
 
+// From any thread.
+static void await_steps(executor *self, uint64_t count) {
+    pthread_mutex_lock(&self->owner->lock);
+    while (self->steps_ended < count) pthread_cond_wait(&self->step_ended, &self->owner->lock);
+    pthread_mutex_unlock(&self->owner->lock);
+}
+
+// Amends the step's own copy of its sequences.
+static void relay_step(const executor *self, const step_command *entry) {
+    if (entry->partner) await_steps(entry->partner, entry->partner_steps);
+    step_sequence *sequences = (step_sequence *)entry->inputs;
+    for (step_sequence *each = sequences; each < sequences + entry->batch.sequence_count; each++) {
+        relay slots = {.own = forward_view_slot(&self->pass, each->slot),
+                       .drafts = self->drafts,
+                       .vocabulary = self->pass.code.shape.vocabulary};
+        if (entry->partner) slots.partner = forward_view_slot(&entry->partner->pass, each->partner_slot);
+        relay_sequence(&slots, each, (int32_t *)each->tokens);
+    }
+}
+
 static status run_step(executor *self, step_command *entry, uint64_t command_number) {
+    if (self->pass.limits.outputs > 0) relay_step(self, entry);
     forward_begin(&self->pass, &entry->batch, entry->results);
     for (uint32_t i = 0; i < self->pass.code.shape.op_count; i++) {
         TRY(forward_run_op(&self->pass, i));
@@ -154,11 +187,11 @@ static void *serve(void *argument) {
         }
         self->oldest = next->next;
         bool is_step = next->kind == COMMAND_STEP;
-        if (is_step) ((step_command *)next)->ended = true;
+        self->steps_ended += is_step;
         copier_note_progress(self->owner->copies, self, command_number, UINT32_MAX);
         pthread_mutex_unlock(lock);
         if (is_step) {
-            pthread_cond_signal(&self->step_ended);
+            pthread_cond_broadcast(&self->step_ended);
             device_wake(self->owner);
         } else {
             free(next);
@@ -197,6 +230,11 @@ status executor_load(device *owner, const program *code, const step_limits *limi
 }
 
 void executor_unload(executor *self) {
+    // The partner's steps may still read this executor's slots.
+    if (self->partner) {
+        await_steps(self->partner, self->partner->steps_launched);
+        self->partner->partner = NULL;
+    }
     pthread_mutex_lock(&self->owner->lock);
     self->stopping = true;
     pthread_mutex_unlock(&self->owner->lock);
@@ -206,10 +244,11 @@ void executor_unload(executor *self) {
     team_destroy(self->pass.workers);
     pthread_cond_destroy(&self->step_ended);
     pthread_cond_destroy(&self->command_queued);
-    for (uint32_t i = 0; i < STEPS_IN_FLIGHT; i++) {
+    for (uint32_t i = 0; i < flight_count(self); i++) {
         free(self->steps[i].logits.items);
         free(self->steps[i].taps.items);
     }
+    if (self->drafting_memory) host_unmap(self->drafting_memory, self->drafting_bytes);
     host_unmap(self->memory, self->memory_bytes);
     free(self);
 }
@@ -228,6 +267,19 @@ status executor_start(executor *self) {
     const kv_shape *wanted = &self->pass.code.shape.kv, *held = &self->owner->pages.shape;
     ASSERT(held->layers >= wanted->layers && held->kv_heads == wanted->kv_heads);
     ASSERT(held->head_size == wanted->head_size && held->format == wanted->format);
+    return STATUS_OK;
+}
+
+status executor_pair(executor *self, executor *target) {
+    ASSERT(self->steps_launched == 0);
+    self->drafts = true;
+    self->partner = target;
+    target->partner = self;
+    layout counter = {};
+    lay_out_steps(self, STEPS_IN_FLIGHT, &counter);
+    self->drafting_bytes = counter.used_bytes;
+    TRY(host_map(self->drafting_bytes, "the draft model's steps", &self->drafting_memory));
+    lay_out_steps(self, STEPS_IN_FLIGHT, &(layout){.memory = self->drafting_memory});
     return STATUS_OK;
 }
 
@@ -296,6 +348,7 @@ static void copy_step(const executor *self, const step *batch, step_command *ent
                end <= limits->context);
         ASSERT(copy.token_count > 0 && copy.output_count <= copy.token_count);
         ASSERT(limits->outputs == 0 || copy.slot < limits->sequences);
+        ASSERT(copy.unverified <= MIN(copy.start, MAX_DRAFTS));
         for (uint32_t page = 0; page < page_count; page++)
             ASSERT(copy.pages[page] < self->owner->pages.page_count);
         copy.tokens = copy_words(&cursor, copy.tokens, copy.token_count);
@@ -308,10 +361,11 @@ static void copy_step(const executor *self, const step *batch, step_command *ent
 }
 
 status executor_launch(executor *self, const step *batch) {
-    ASSERT(self->steps_launched - self->steps_polled < STEPS_IN_FLIGHT);
-    step_command *entry = &self->steps[self->steps_launched++ % STEPS_IN_FLIGHT];
+    ASSERT(self->steps_launched - self->steps_polled < flight_count(self));
+    step_command *entry = &self->steps[self->steps_launched++ % flight_count(self)];
     copy_step(self, batch, entry);
-    entry->ended = false;
+    entry->partner = step_follows_partner(batch, self->drafts) ? self->partner : NULL;
+    if (entry->partner) entry->partner_steps = entry->partner->steps_launched;
     enqueue(self, &entry->header, COMMAND_STEP);
     return STATUS_OK;
 }
@@ -319,17 +373,18 @@ status executor_launch(executor *self, const step *batch) {
 status executor_poll(executor *self, bool wait, bool *ended, step_result *result) {
     *ended = false;
     if (self->steps_polled == self->steps_launched) return STATUS_OK;
-    step_command *entry = &self->steps[self->steps_polled % STEPS_IN_FLIGHT];
+    step_command *entry = &self->steps[self->steps_polled % flight_count(self)];
+    if (wait) await_steps(self, self->steps_polled + 1);
     pthread_mutex_lock(&self->owner->lock);
-    while (wait && !entry->ended) pthread_cond_wait(&self->step_ended, &self->owner->lock);
     status health = device_check(self->owner);
-    *ended = entry->ended && health == STATUS_OK;
+    *ended = self->steps_polled < self->steps_ended && health == STATUS_OK;
     pthread_mutex_unlock(&self->owner->lock);
     if (!*ended) return health;
     self->steps_polled++;
     *result = (step_result){
         .output_count = entry->output_count,
         .tokens = entry->results.tokens,
+        .fed = entry->results.fed,
         .logprobs = entry->results.logprobs,
         .logits = entry->batch.want_logits ? entry->logits.items : NULL,
         .op_times = entry->batch.want_profile ? entry->results.op_times : NULL,

@@ -87,14 +87,16 @@ void forward_set_slot(forward *self, uint32_t slot, const sampler *settings, con
     memcpy(slot_history(self, slot), history, history_length * sizeof(int32_t));
 }
 
+slot_view forward_view_slot(const forward *self, uint32_t slot) {
+    ASSERT(slot < self->limits.sequences);
+    return (slot_view){&self->slots[slot].draws, slot_history(self, slot)};
+}
+
 static void add_tokens(forward *self, const step_sequence *sequence) {
     uint32_t first_output = sequence->token_count - sequence->output_count;
     for (uint32_t i = 0; i < sequence->token_count; i++) {
         int32_t token = self->tapped ? 0 : sequence->tokens[i];
-        if (self->limits.outputs > 0) {
-            if (token == TOKEN_LAST_DRAWN) token = self->slots[sequence->slot].last_drawn;
-            slot_history(self, sequence->slot)[sequence->start + i] = token;
-        }
+        if (self->limits.outputs > 0) slot_history(self, sequence->slot)[sequence->start + i] = token;
         ASSERT(self->tapped || (uint32_t)token < self->code.shape.vocabulary);
         if (i >= first_output) {
             self->outputs[self->output_count++] = (output_row){sequence, i - first_output, self->token_count};
@@ -286,7 +288,8 @@ static void sample_output(void *context, uint32_t index, uint32_t member) {
     if (token < 0) token = self->kernels->draw(&row);
     ASSERT((uint32_t)token < vocabulary);
     self->results.tokens[index] = token;
-    if (output->index + 1 == sequence->output_count) slot->last_drawn = token;
+    self->results.fed[index] = self->tokens[output->token];
+    slot_draws_record(&slot->draws, row.position, sequence->output_count - 1 - output->index, token);
     if (slot->settings.want_logprobs) self->kernels->score(&row, token, &self->results.logprobs[index]);
 }
 

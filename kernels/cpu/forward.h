@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "common/compute/step.h"
+#include "common/compute/relay.h"
 #include "kernels/cpu/layout.h"
 #include "kernels/cpu/link.h"
 #include "kernels/cpu/pool.h"
@@ -16,7 +16,7 @@ typedef struct {
     sampler settings;
     int32_t stop_tokens[MAX_STOP_TOKENS];
     logit_bias biases[MAX_LOGIT_BIASES];
-    int32_t last_drawn;
+    slot_draws draws;
 } slot_state;
 
 void slot_state_assign(slot_state *self, const sampler *settings);
@@ -35,7 +35,7 @@ typedef struct {
 } output_row;
 
 typedef struct {
-    int32_t *tokens;
+    int32_t *tokens, *fed;
     row_logprobs *logprobs;
     op_time *op_times;
     float **inputs;  // [op_count], for a step with taps: where each operation's input goes, or NULL
@@ -98,7 +98,9 @@ void forward_lay_out(forward *self, uint32_t team_size, layout *memory);
 void forward_set_slot(forward *self, uint32_t slot, const sampler *settings, const int32_t *history,
                       uint32_t history_length);
 
-// `batch` and `results` must stay valid until the step's last operation has run.
+slot_view forward_view_slot(const forward *self, uint32_t slot);
+
+// `batch` has no stand-ins left. It and `results` must stay valid until the step's last operation has run.
 void forward_begin(forward *self, const step *batch, step_outputs results);
 // Only a collective operation can fail.
 status forward_run_op(forward *self, uint32_t index);

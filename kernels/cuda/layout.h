@@ -6,6 +6,7 @@
 
 #include "common/base/numbers.h"
 #include "common/compute/program.h"
+#include "common/compute/relay.h"
 #include "common/compute/sampling.h"
 #include "common/compute/step.h"
 
@@ -172,16 +173,16 @@ typedef struct {
 typedef struct {
     uint32_t token;  // index in the step
     int32_t forced;
-    int32_t mask;   // index in `masks`, or -1
-    uint32_t last;  // of its sequence, so that it sets the slot's last drawn token
+    int32_t mask;         // index in `masks`, or -1
+    uint32_t later_rows;  // of its sequence
 } step_output;
 
 // Consecutive tokens of one sequence, whose query heads fill one CTA's rows.
 typedef struct {
     uint32_t first_token, token_count, position;
     uint32_t page_table;            // index in `pages` of the sequence's first page
-    uint32_t first_page, end_page;  // what the tile can see
-    uint32_t first_fresh_page;      // the first that this step writes
+    uint32_t first_page, end_page;  // what the tile can see, however far it moves back
+    uint32_t first_fresh_page;      // the first that this step may write
     uint32_t unused;
 } query_tile;
 
@@ -238,7 +239,7 @@ typedef struct {
 
 typedef struct {
     slot_sampler *samplers;
-    int32_t *last_drawn;
+    slot_draws *draws;
     int32_t *history;  // [slot][context]
     uint32_t context;
 } device_slots;

@@ -37,5 +37,6 @@ add_dependencies(emulated_cases_test emulated_cuda)
 add_test(NAME emulator_cases_test COMMAND emulated_cases_test
   default/layers/int4 default/layers/fp8 portable/head/64/ default/attention/window-100 portable/attention/window-5/
   grouped/head/order default/grouped/down/order experts/absent/ default/experts/all-on-one/fp8 taps/mlp taps/router
-  default/ranks/layers/bf16 default/sample/everything default/copies/kv-int8/host default/multiply/one-operand)
+  default/ranks/layers/bf16 default/sample/everything default/relay/window-5/
+  default/copies/kv-int8/host default/multiply/one-operand)
 set_tests_properties(emulator_cases_test PROPERTIES TIMEOUT 1800 COST 1000)

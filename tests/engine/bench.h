@@ -70,7 +70,7 @@ typedef struct {
     bool one_engine, second_prefiller;
     uint32_t decode_pages, prefill_pages, host_pages;
     uint32_t batch, step_tokens, shared_step_tokens, max_drafts;
-    bool draft_model;
+    bool draft_model, drafts_pass_the_host;
     double predictability;
     step_costs decode_costs;
 } bench_options;

@@ -119,6 +119,7 @@ static void crowds_are_exact_under_preemption_and_speculation(void **state) {
         uint64_t random = seed;
         bench *cluster = bench_create((bench_options){.one_engine = seed % 2,
                                                       .draft_model = seed % 3 == 0,
+                                                      .drafts_pass_the_host = seed % 9 == 0,
                                                       .decode_pages = 12 + below(&random, 10),
                                                       .prefill_pages = 5 + below(&random, 10),
                                                       .host_pages = below(&random, 2) * 8,

@@ -1,3 +1,4 @@
+#include "common/engine/role.h"
 #include "tests/engine/bench.h"
 
 typedef struct {
@@ -33,6 +34,8 @@ static void a_draft_model_speeds_up_text_that_it_can_predict(void **state) {
     (void)state;
     assert_true(speed_up((bench_options){.predictability = 0.95, .draft_model = true}, 1) > 2);
     assert_true(speed_up((bench_options){.predictability = 0.95, .draft_model = true}, 3) > 1.5);
+    bench_options ranks = {.predictability = 0.95, .draft_model = true, .drafts_pass_the_host = true};
+    assert_true(speed_up(ranks, 1) > 2);
 }
 
 static void drafting_stops_where_drafts_are_wrong(void **state) {
@@ -57,12 +60,51 @@ static void a_large_batch_has_no_drafts(void **state) {
     assert_true(counters.drafted_tokens < counters.generated_tokens / 5);
 }
 
+// The share of one stream's rounds that were in the device's queue before the one before them had ended.
+static double share_launched_ahead(bench_options options) {
+    options.max_drafts = 7;
+    bench *cluster = bench_create(options);
+    const call *stream = bench_call(cluster, 0, 20, 500);
+    const step_meter *meter = &cluster->decoder->engine->roles[ROLE_DECODE]->meter;
+    uint32_t rounds = 0, ahead = 0;
+    while (stream->output[0].count < 500) {
+        uint64_t launched = meter->launched;
+        bench_step(cluster);
+        for (; launched < meter->launched; launched++) {
+            bool has_drafts = meter->sizes[launched % STEPS_IN_FLIGHT].tokens > 1;
+            rounds += has_drafts;
+            ahead += has_drafts && launched > meter->ended;
+        }
+    }
+    bench_finish(cluster);
+    assert_exact(cluster, stream);
+    const role_counters *counters = bench_counters(cluster, ROLE_DECODE);
+    assert_true(counters->accepted_tokens > 250 && counters->drafted_tokens > counters->accepted_tokens);
+    bench_destroy(cluster);
+    return (double)ahead / rounds;
+}
+
+static void rounds_do_not_wait_for_the_host(void **state) {
+    (void)state;
+    assert_true(share_launched_ahead((bench_options){.predictability = 0.9, .draft_model = true}) > 0.95);
+    step_costs fast = {.step_us = 400, .token_us = 2};
+    assert_true(share_launched_ahead((bench_options){.predictability = 0.97, .decode_costs = fast}) > 0.95);
+}
+
+static void lookup_on_a_slow_device_waits_instead_of_guessing(void **state) {
+    (void)state;
+    step_costs slow = {.step_us = 20000, .token_us = 2000};
+    assert_true(share_launched_ahead((bench_options){.predictability = 0.97, .decode_costs = slow}) < 0.2);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lookup_speeds_up_text_that_repeats),
         cmocka_unit_test(a_draft_model_speeds_up_text_that_it_can_predict),
         cmocka_unit_test(drafting_stops_where_drafts_are_wrong),
         cmocka_unit_test(drafting_stops_where_wider_steps_cost_too_much),
+        cmocka_unit_test(rounds_do_not_wait_for_the_host),
+        cmocka_unit_test(lookup_on_a_slow_device_waits_instead_of_guessing),
         cmocka_unit_test(a_large_batch_has_no_drafts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

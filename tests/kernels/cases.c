@@ -39,6 +39,7 @@
         OVER_KV("attention/" name "/kv-int8", KV_INT8, __VA_ARGS__)
 
 #define SAMPLE(name, ...) {"sample/" name, check_sampling, BODY_HEAD, __VA_ARGS__}
+#define RELAY(name, format, ...) {"relay/" name, check_relay, BODY_ATTENTION, BF16, BF16, format, __VA_ARGS__}
 #define COPIES(name, ...) {"copies/" name, check_copies, BODY_LAYERS, __VA_ARGS__}
 #define MULTIPLY(name, with, ...)                                                        \
     {                                                                                    \
@@ -219,6 +220,14 @@ const kernel_case kernel_cases[] = {
                         .top_logprobs = MAX_TOP_LOGPROBS}),
     SAMPLE("top-p/128k", .features = LARGE, .vocabulary = 128257,
            .settings = {.temperature = 1, .top_p = 0.9F}),
+
+    RELAY("kv-int8", KV_INT8, .kv_heads = 2, .group = 4, .head_size = 128),
+    RELAY("kv-bf16", KV_BF16, .group = 3),
+    RELAY("window-5/kv-int8", KV_INT8, .group = 3, .window = 5),
+    RELAY("window-64/kv-bf16", KV_BF16, .group = 4, .window = 64),
+    // So many heads in a group make every step's attention wide.
+    RELAY("group-9/kv-int8", KV_INT8, .group = 9),
+    RELAY("group-9/window-5/kv-int8", KV_INT8, .group = 9, .window = 5),
 
     COPIES("kv-int8", .kv = KV_INT8, .kv_heads = 3),
     COPIES("kv-int8/host", .kv = KV_INT8, .features = WITH_HOST_STAGING, .kv_heads = 3, .head_size = 128),

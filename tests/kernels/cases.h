@@ -94,6 +94,8 @@ extern const size_t kernel_case_count;
 void check_forward(const kernel_case *self, const target *targets, size_t target_count, report *out);
 // Tokens and logprobs against the definition in sampling.h.
 void check_sampling(const kernel_case *self, const target *targets, size_t target_count, report *out);
+// Steps that follow unverified drafts or take a partner's tokens, against the reference.
+void check_relay(const kernel_case *self, const target *targets, size_t target_count, report *out);
 // gather(), scatter() and copy_page().
 void check_copies(const kernel_case *self, const target *targets, size_t target_count, report *out);
 // multiply() against sums in double precision.

@@ -226,6 +226,13 @@ status judge_step(judge *self, const session *on, step batch) {
     return fail(STATUS_DATA_LOSS, "a second run gave other bits");
 }
 
+status judge_logits(judge *self, const step *meant, const step_result *result) {
+    token_list tokens = {};
+    list_tokens(self, meant, true, &tokens);
+    ASSERT(result->output_count == tokens.count);
+    return compare_rows(self, &tokens, ROW_LOGITS, result->logits, self->source->code.vocabulary);
+}
+
 status judge_route_counts(const judge *self, const session *on) {
     const program *code = &self->source->code;
     if (code->experts == 0 || fixture_has(self->source, WITH_ROUTER_ALONE)) return STATUS_OK;

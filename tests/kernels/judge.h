@@ -31,6 +31,8 @@ void judge_begin(judge *self, const target *where);
 status judge_run(judge *self, const session *on, executor *runner, step batch, step_result *result);
 // Runs it on the main executor, and checks its logits or its taps.
 status judge_step(judge *self, const session *on, step batch);
+// Checks the logits of a step that the caller ran, whose rows should be those of `meant`.
+status judge_logits(judge *self, const step *meant, const step_result *result);
 // count_routes(), after the steps so far.
 status judge_route_counts(const judge *self, const session *on);
 // measure(), which must leave room for every weight.

@@ -111,7 +111,7 @@ static status launch_round(trial *self, uint32_t round, bool spelled_out) {
                                            tokens[place],
                                            &page,
                                            forcing ? slot->forced[round] : NULL,
-                                           masks_of(self, slot, round)};
+                                           .masks = masks_of(self, slot, round)};
     }
     return self->on.compute->launch(self->on.main, &(step){sequences, SLOTS, .want_logits = spelled_out});
 }

@@ -166,8 +166,8 @@ static void order_a_step(fixture *self, model_role role) {
     deliver(self, follow, self);
     uint32_t outputs = role == ROLE_DECODE ? 2 : 0;
     step_sequence sequences[] = {
-        {0, draw(self, 100), 3, outputs, tokens, pages[draw(self, 2)], forced, masks},
-        {1, 3, 2, outputs, tokens, pages[1], NULL, NULL}};
+        {0, draw(self, 100), 3, outputs, tokens, pages[draw(self, 2)], forced, .masks = masks},
+        {1, 3, 2, outputs, tokens, pages[1], .unverified = outputs}};
     assert_int_equal(mirror_backend.launch(leader, &(step){.sequences = sequences, .sequence_count = 2}),
                      STATUS_OK);
     deliver(self, follow, self);

@@ -72,9 +72,11 @@ struct PageWalk {
     }
 
     // Of the block that next() last gave: whether this step writes to it,
-    // and how many of its tokens are needed.
+    // and how many of its tokens are needed. A block past the end of a tile that moved back is loaded whole.
     DEVICE bool is_fresh() const { return entry > fresh_entry; }
-    DEVICE uint32_t token_count() const { return min(end_slot - (entry - 1) * PAGE_TOKENS, PAGE_TOKENS); }
+    DEVICE uint32_t token_count() const {
+        return min(end_slot - (entry - 1) * PAGE_TOKENS - 1, PAGE_TOKENS - 1U) + 1;
+    }
 };
 
 // Of a partly filled block, only the rows in use and the scales.

@@ -15,7 +15,7 @@ DEVICE void gather_embedding(float (&values)[4][4], const input_arguments &argum
                              uint32_t column) {
     const device_slots &slots = arguments.slots;
     int32_t id =
-        row.details.id == TOKEN_LAST_DRAWN ? __ldcg(slots.last_drawn + row.details.slot) : row.details.id;
+        row.details.id == TOKEN_LAST_DRAWN ? __ldcg(slots.draws[row.details.slot].tokens) : row.details.id;
     if (column == 0 && slots.history)
         slots.history[size_t(row.details.slot) * slots.context + row.details.position] = id;
 #pragma unroll

@@ -33,11 +33,17 @@ struct executor {
     fence_queue fences;
     cudaEvent_t *layer_written;
     bool layers_marked;  // by the newest step
-    flight flights[STEPS_IN_FLIGHT];
+    executor *partner;
+    bool drafts;
+    flight flights[DRAFT_STEPS_IN_FLIGHT];
     op_time *op_times;
 };
 
 static const launch_site *own_site(const executor *self) { return &self->lane->place.site; }
+
+static uint32_t flight_count(const executor *self) {
+    return self->drafts ? DRAFT_STEPS_IN_FLIGHT : STEPS_IN_FLIGHT;
+}
 
 static uint32_t *role_count(const executor *self) {
     return self->decodes ? &self->owner->decode_executors : &self->owner->prefill_executors;
@@ -60,6 +66,7 @@ void executor_measure(device *owner, const program *code, const step_limits *lim
 static void place_flight(flight *self, const device_model *model, arena *memory) {
     self->buffers.upload = arena_take(memory, model->step_bytes);
     self->buffers.drawn = ARENA_ARRAY(memory, int32_t, model->limits.outputs);
+    self->buffers.fed = ARENA_ARRAY(memory, int32_t, model->limits.outputs);
     self->buffers.logprobs = ARENA_ARRAY(memory, row_logprobs, model->limits.outputs);
     self->stamps = ARENA_ARRAY(memory, uint64_t, model_stamp_count(model));
 }
@@ -101,6 +108,11 @@ status executor_load(device *owner, const program *code, const step_limits *limi
 }
 
 void executor_unload(executor *self) {
+    // The partner's steps may still read this executor's slots.
+    if (self->partner) {
+        fences_drain(&self->partner->fences);
+        self->partner->partner = NULL;
+    }
     fences_stop(&self->fences);
     --*role_count(self);
     if (self->lane_left) cudaEventDestroy(self->lane_left);
@@ -110,7 +122,7 @@ void executor_unload(executor *self) {
     for (size_t i = 0; i < SHARE_LEVELS; i++) lane_close(&self->lanes[i]);
     nccl_group_leave(&self->model.group, stuck);
     model_unload(&self->model);
-    for (size_t i = 0; i < STEPS_IN_FLIGHT; i++) {
+    for (size_t i = 0; i < flight_count(self); i++) {
         cudaFreeHost(self->flights[i].buffers.upload);
         cudaFreeHost(self->flights[i].logits);
         taps_free(&self->flights[i].taps, &self->model);
@@ -136,6 +148,17 @@ status executor_start(executor *self) {
         if (level) TRY(open_lane(self, level, share_prefill_sms(owner->gpu.sm_count, level)));
         TRY(lane_start(&self->lanes[level], &self->model, &owner->pool, &self->flights[0].buffers));
     }
+    return STATUS_OK;
+}
+
+status executor_pair(executor *self, executor *target) {
+    static_assert((int)DRAFT_STEPS_IN_FLIGHT <= FENCES_IN_FLIGHT);
+    ASSERT(self->fences.placed == 0 && self->owner->options.index == target->owner->options.index);
+    self->drafts = true;
+    self->partner = target;
+    target->partner = self;
+    for (size_t i = STEPS_IN_FLIGHT; i < flight_count(self); i++)
+        TRY(open_flight(&self->flights[i], &self->model));
     return STATUS_OK;
 }
 
@@ -192,15 +215,29 @@ static status download_extras(executor *self, flight *own) {
         "reading logits");
 }
 
+// The upload goes first, so that it overlaps the partner's step.
+static status upload_step(executor *self, const step *batch, const flight *own) {
+    const executor *partner = self->partner;
+    relay_arguments amendments = {.own = self->model.slots,
+                                  .partner = partner ? partner->model.slots : (device_slots){},
+                                  .drafts = self->drafts,
+                                  .vocabulary = self->model.shape.vocabulary};
+    TRY(lane_upload(self->lane, &self->model, batch, &own->shape, &own->buffers, &amendments));
+    if (partner && partner->fences.taken < partner->fences.placed &&
+        step_follows_partner(batch, self->drafts))
+        CUDA_TRY(cudaStreamWaitEvent(own_site(self)->stream, fences_newest(&partner->fences), 0));
+    return amendments.sequence_count > 0 ? relay_launch(own_site(self), &amendments) : STATUS_OK;
+}
+
 static status launch_step(executor *self, const step *batch) {
-    ASSERT(self->fences.placed - self->fences.taken < STEPS_IN_FLIGHT);
+    ASSERT(self->fences.placed - self->fences.taken < flight_count(self));
     const device_model *model = &self->model;
-    flight *own = &self->flights[self->fences.placed % STEPS_IN_FLIGHT];
+    flight *own = &self->flights[self->fences.placed % flight_count(self)];
     own->shape = step_measure(model, batch);
     own->want_logits = batch->want_logits;
     own->want_profile = batch->want_profile;
     TRY(choose_lane(self, &own->shape));
-    TRY(lane_upload(self->lane, model, batch, &own->shape, &own->buffers));
+    TRY(upload_step(self, batch, own));
     if (own->want_profile)
         CUDA_TRY(cudaMemsetAsync(model->stamps, 0, model_stamp_count(model) * sizeof *model->stamps,
                                  own_site(self)->stream));
@@ -240,10 +277,11 @@ status executor_poll(executor *self, bool wait, bool *ended, step_result *result
     if (!*ended) return STATUS_OK;
     if (self->shares)
         (self->decodes ? share_end_decode : share_end_prefill)(&self->owner->share, clock_now_us());
-    const flight *own = &self->flights[(self->fences.taken - 1) % STEPS_IN_FLIGHT];
+    const flight *own = &self->flights[(self->fences.taken - 1) % flight_count(self)];
     if (own->want_profile) read_stamps(own->stamps, self->model.shape.op_count, self->op_times);
     *result = (step_result){.output_count = own->shape.outputs,
                             .tokens = own->buffers.drawn,
+                            .fed = own->buffers.fed,
                             .logprobs = own->buffers.logprobs,
                             .logits = own->want_logits ? own->logits : NULL,
                             .op_times = own->want_profile ? self->op_times : NULL,

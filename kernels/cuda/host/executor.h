@@ -9,6 +9,7 @@ status executor_load(device *owner, const program *code, const step_limits *limi
 void executor_unload(executor *self);
 status executor_join(executor *self, const group_id *id, double timeout_s);
 status executor_start(executor *self);
+status executor_pair(executor *self, executor *target);
 
 void executor_set_slot(executor *self, uint32_t slot, const sampler *settings, const int32_t *history,
                        uint32_t history_length);

@@ -89,3 +89,9 @@ status fences_take(fence_queue *self, bool wait, bool *passed) {
     pthread_mutex_unlock(&self->lock);
     return failure == STATUS_OK ? STATUS_OK : fail(failure, "%s", self->message);
 }
+
+void fences_drain(fence_queue *self) {
+    pthread_mutex_lock(&self->lock);
+    while (self->passed < self->placed) pthread_cond_wait(&self->changed, &self->lock);
+    pthread_mutex_unlock(&self->lock);
+}

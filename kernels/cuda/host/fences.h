@@ -28,6 +28,8 @@ void fences_stop(fence_queue *self);
 status fences_place(fence_queue *self, cudaStream_t stream);
 // Takes the oldest fence if the stream has passed it, or with `wait` once it has.
 status fences_take(fence_queue *self, bool wait, bool *passed);
+// Waits until the stream has passed every fence, and takes none.
+void fences_drain(fence_queue *self);
 
 static inline cudaEvent_t fences_newest(const fence_queue *self) {
     return self->events[(self->placed - 1) % FENCES_IN_FLIGHT];

@@ -4,9 +4,9 @@ static const uint32_t GRAPH_TOKENS[LANE_GRAPHS] = {1,   2,   4,   8,   16,  32, 
                                                    192, 224, 256, 320, 384, 512, 640, 768, 1024, 1536};
 
 status lane_upload(const lane *self, const device_model *model, const step *batch, const step_shape *shape,
-                   const step_buffers *buffers) {
+                   const step_buffers *buffers, relay_arguments *amendments) {
     const launch_site *site = &self->place.site;
-    size_t bytes = step_write(model, &site->gpu, batch, shape, buffers);
+    size_t bytes = step_write(model, &site->gpu, batch, shape, buffers, amendments);
     return cuda_status(
         cudaMemcpyAsync(model->step, buffers->upload, bytes, cudaMemcpyHostToDevice, site->stream),
         "uploading a step");
@@ -40,7 +40,7 @@ static status capture(const launch_site *site, const device_model *model, const 
 static status warm_blas(const lane *self, const device_model *model, const device_pool *pool,
                         const step_buffers *buffers) {
     step_shape empty = graph_shape(model, 0);
-    TRY(lane_upload(self, model, &(step){}, &empty, buffers));
+    TRY(lane_upload(self, model, &(step){}, &empty, buffers, &(relay_arguments){}));
     for (uint32_t tokens = 1; tokens < 2 * model->limits.tokens; tokens += DIVIDE_UP(tokens, 4)) {
         step_shape shape = graph_shape(model, tokens);
         TRY(forward_launch(model, &self->place.site, pool, &shape, &(forward_options){.rehearsal = true}));

@@ -17,7 +17,8 @@ status lane_start(lane *self, const device_model *model, const device_pool *pool
                   const step_buffers *buffers);
 void lane_close(lane *self);
 
+// `amendments` is as for step_write().
 status lane_upload(const lane *self, const device_model *model, const step *batch, const step_shape *shape,
-                   const step_buffers *buffers);
+                   const step_buffers *buffers, relay_arguments *amendments);
 // The graph that runs a step of this shape, or NULL.
 cudaGraphExec_t lane_find_graph(const lane *self, const device_model *model, const step_shape *shape);

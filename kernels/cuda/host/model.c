@@ -112,7 +112,7 @@ static void place(device_model *self, const gpu_traits *gpu, const program *code
         self->logits = ARENA_ARRAY(&memory, float, (size_t)limits->outputs * self->logit_width);
         self->edited_logits = ARENA_ARRAY(&memory, float, (size_t)limits->outputs * self->logit_width);
         self->slots.samplers = ARENA_ARRAY(&memory, slot_sampler, limits->sequences);
-        self->slots.last_drawn = ARENA_ARRAY(&memory, int32_t, limits->sequences);
+        self->slots.draws = ARENA_ARRAY(&memory, slot_draws, limits->sequences);
         self->slots.history = ARENA_ARRAY(&memory, int32_t, (size_t)limits->sequences * limits->context);
         self->slots.context = limits->context;
     }

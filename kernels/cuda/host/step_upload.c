@@ -14,6 +14,7 @@ size_t step_upload_capacity(const device_model *model, const gpu_traits *gpu) {
     size_t pages = (size_t)limits->sequences * DIVIDE_UP(limits->context, PAGE_TOKENS);
     size_t padding = ALIGNMENT * sizeof(step_data) / sizeof(void *);
     return sizeof(step_data) + limits->tokens * sizeof(step_token) + pages * sizeof(uint32_t) +
+           limits->sequences * sizeof(relayed_sequence) +
            limits->outputs * (sizeof(step_output) + mask_words(model) * sizeof(uint32_t)) +
            model->window_count * plan_bytes + padding;
 }
@@ -25,6 +26,7 @@ step_shape step_measure(const device_model *model, const step *batch) {
         ASSERT(sequence->output_count <= sequence->token_count);
         ASSERT(sequence->start + sequence->token_count <= model->limits.context);
         ASSERT(!model->limits.outputs || sequence->slot < model->limits.sequences);
+        ASSERT(sequence->unverified <= MIN(sequence->start, MAX_DRAFTS));
         shape.tokens += sequence->token_count;
         shape.outputs += sequence->output_count;
         shape.pages += sequence_page_count(sequence);
@@ -60,7 +62,7 @@ static uint32_t write_outputs(const step *batch, uint32_t words, step_output *ou
             *outputs++ = (step_output){.token = end_token - sequence->output_count + i,
                                        .forced = sequence->forced ? sequence->forced[i] : -1,
                                        .mask = sequence->masks ? (int32_t)mask_count++ : -1,
-                                       .last = i + 1 == sequence->output_count};
+                                       .later_rows = sequence->output_count - 1 - i};
     }
     return mask_count;
 }
@@ -75,9 +77,29 @@ static size_t write_pages(const step *batch, uint32_t *pages) {
     return count;
 }
 
+// Returns how many there are.
+static uint32_t write_relayed(const step *batch, relayed_sequence *relayed) {
+    uint32_t count = 0, tokens = 0, outputs = 0, pages = 0;
+    for (const step_sequence *sequence = batch->sequences;
+         sequence < batch->sequences + batch->sequence_count; sequence++) {
+        if (sequence->unverified > 0 || sequence_takes_from_partner(sequence))
+            relayed[count++] = (relayed_sequence){.first_token = tokens,
+                                                  .token_count = sequence->token_count,
+                                                  .first_output = outputs,
+                                                  .output_count = sequence->output_count,
+                                                  .page_table = pages,
+                                                  .unverified = sequence->unverified,
+                                                  .partner_slot = sequence->partner_slot};
+        tokens += sequence->token_count;
+        outputs += sequence->output_count;
+        pages += sequence_page_count(sequence);
+    }
+    return count;
+}
+
 // Where a part of the upload will be on the device.
-static const void *landed(const device_model *model, const arena *upload, const void *part) {
-    return (const uint8_t *)model->step + ((const uint8_t *)part - upload->base);
+static void *landed(const device_model *model, const arena *upload, const void *part) {
+    return (uint8_t *)model->step + ((const uint8_t *)part - upload->base);
 }
 
 static attention_plan write_plan(const device_model *model, const attention_setup *setup, const step *batch,
@@ -94,7 +116,7 @@ static attention_plan write_plan(const device_model *model, const attention_setu
 }
 
 size_t step_write(const device_model *model, const gpu_traits *gpu, const step *batch,
-                  const step_shape *shape, const step_buffers *buffers) {
+                  const step_shape *shape, const step_buffers *buffers, relay_arguments *amendments) {
     arena upload = {.base = buffers->upload, .alignment = ALIGNMENT};
     step_data *header = ARENA_ARRAY(&upload, step_data, 1);
     step_token *tokens = ARENA_ARRAY(&upload, step_token, shape->tokens);
@@ -106,13 +128,21 @@ size_t step_write(const device_model *model, const gpu_traits *gpu, const step *
                           .drawn = buffers->drawn,
                           .logprobs = buffers->logprobs};
     write_tokens(batch, tokens);
+    amendments->tokens = landed(model, &upload, tokens);
+    amendments->fed = buffers->fed;
     for (uint32_t i = 0; i < model->window_count; i++) {
         attention_setup setup = model_attention_setup(model, gpu, model->windows[i], shape->regime);
         header->plans[i] = write_plan(model, &setup, batch, shape->tokens, &upload);
+        amendments->tiles[i] = (query_tile *)header->plans[i].tiles;
+        amendments->tile_counts[i] = attention_tile_count(&setup, batch);
     }
-    // These two are measured by writing them.
+    // These three are measured by writing them.
+    relayed_sequence *relayed = arena_take(&upload, 0);
+    amendments->sequences = landed(model, &upload, relayed);
+    amendments->sequence_count = write_relayed(batch, relayed);
+    upload.used += amendments->sequence_count * sizeof *relayed;
     uint32_t *pages = arena_take(&upload, 0);
-    header->pages = landed(model, &upload, pages);
+    amendments->pages = header->pages = landed(model, &upload, pages);
     upload.used += write_pages(batch, pages) * sizeof *pages;
     uint32_t *masks = arena_take(&upload, 0);
     header->masks = landed(model, &upload, masks);

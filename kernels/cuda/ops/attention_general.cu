@@ -130,9 +130,9 @@ struct WarpAttention {
             if (!is_visible(rows[b / 2].position, own + 8 * t + b % 2, window)) scores[t][b] = -INFINITY;
         }
         soften(scores);
+        uint32_t written = max(tile.position + tile.token_count, page_start) - page_start;
 #pragma unroll
-        for (int i = 0; i < PAGE_TOKENS / 16; i++)
-            mix(scores + 2 * i, block, 16 * i, tile.position + tile.token_count - page_start);
+        for (int i = 0; i < PAGE_TOKENS / 16; i++) mix(scores + 2 * i, block, 16 * i, written);
     }
 
     DEVICE void store(const attention_arguments &arguments, const Span &span, int half) const {

@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(SCAN_THREADS)
     uint32_t token = output.forced >= 0 ? output.forced : draw.token();
     if (threadIdx.x == 0) {
         step.drawn[blockIdx.x] = int32_t(token);
-        if (output.last) slots.last_drawn[input.slot] = int32_t(token);
+        slot_draws_record(slots.draws + input.slot, draw.position, output.later_rows, int32_t(token));
     }
     if (want_logprobs) report_logprobs(draw.raw, token, settings.top_logprobs, step.logprobs + blockIdx.x);
     if (stamp) write_stamp(stamp + 1);

@@ -77,15 +77,16 @@ static totals list_tiles(const attention_setup *setup, const step *batch, query_
         const step_sequence *sequence = &batch->sequences[i];
         for (uint32_t done = 0; done < sequence->token_count; done += most) {
             uint32_t count = MIN(most, sequence->token_count - done), position = sequence->start + done;
+            uint32_t earliest = position - sequence->unverified;
             uint32_t first_seen =
-                setup->window && position >= setup->window ? position + 1 - setup->window : 0;
+                setup->window && earliest >= setup->window ? earliest + 1 - setup->window : 0;
             query_tile tile = {.first_token = sum.tokens + done,
                                .token_count = count,
                                .position = position,
                                .page_table = page_table,
                                .first_page = first_seen / PAGE_TOKENS,
                                .end_page = DIVIDE_UP(position + count, PAGE_TOKENS),
-                               .first_fresh_page = sequence->start / PAGE_TOKENS};
+                               .first_fresh_page = (sequence->start - sequence->unverified) / PAGE_TOKENS};
             tiles[sum.tiles++] = tile;
             sum.longest = MAX(sum.longest, tile.end_page - tile.first_page);
             sum.cost += tile.end_page - tile.first_page + unit_cost(setup);
