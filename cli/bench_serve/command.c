@@ -13,8 +13,9 @@ enum { MAX_CONNECTIONS = 1024, BASELINE_LIMIT_BYTES = 1 << 20 };
 
 typedef struct {
     run_settings run;
-    const char *sweep, *baseline_path;
-    double temperature, attainment_percent, tolerance_percent;
+    series_options series;
+    const char *baseline_path;
+    double temperature, tolerance_percent;
     int64_t seed;
     bool find_goodput, as_json;
 } bench_settings;
@@ -24,11 +25,16 @@ typedef struct {
 static const option bench_option_table[] = {
     {"concurrency", OPTION_COUNT, FIELD(run.load.concurrency), "N", NULL,
      "Requests in flight; by default 1, or no limit with --rate or --trace"},
-    {"sweep", OPTION_TEXT, FIELD(sweep), "N,N,...", NULL, "Run once at each of these concurrencies"},
+    {"sweep", OPTION_TEXT, FIELD(series.concurrencies), "N,N,...", NULL,
+     "Run once at each of these concurrencies"},
     {"find-goodput", OPTION_FLAG, FIELD(find_goodput), NULL, NULL,
      "Search from --speed or --rate for the highest that keeps requests inside the limits"},
-    {"attainment", OPTION_NUMBER, FIELD(attainment_percent), "PERCENT", "99",
+    {"attainment", OPTION_NUMBER, FIELD(series.attainment_percent), "PERCENT", "99",
      "With --find-goodput: the share of requests that must be inside them"},
+    {"search-step", OPTION_NUMBER, FIELD(series.step), "FACTOR", "2",
+     "With --find-goodput: how far to move until one run has missed and another has not"},
+    {"time-limit", OPTION_NUMBER, FIELD(series.time_limit_s), "SECONDS", NULL,
+     "With --sweep or --find-goodput: start no run after this long"},
     {"duration", OPTION_NUMBER, FIELD(run.load.duration_s), "SECONDS", NULL,
      "Start no request after this long"},
     {"temperature", OPTION_NUMBER, FIELD(temperature), "T", "1",
@@ -50,6 +56,8 @@ static const option bench_option_table[] = {
     {"no-warm-up", OPTION_FLAG, FIELD(run.skip_warm_up), NULL, NULL,
      "Leave out the untimed requests that open the connections"},
     {"json", OPTION_FLAG, FIELD(as_json), NULL, NULL, "Print one line of JSON in place of the table"},
+    {"save", OPTION_TEXT, FIELD(series.save_path), "FILE", NULL,
+     "Write that JSON to a file, after each run of a sweep or search too"},
     {"baseline", OPTION_TEXT, FIELD(baseline_path), "FILE", NULL,
      "Compare with the --json output of an earlier run, and fail if this one is worse"},
     {"tolerance", OPTION_NUMBER, FIELD(tolerance_percent), "PERCENT", "10",
@@ -66,10 +74,12 @@ static status check_settings(const bench_settings *self) {
         {"vocabulary", shape->vocabulary, 1, INT32_MAX},
         {"connections", self->run.target.connections, 1, MAX_CONNECTIONS},
         {"timeout", self->run.target.timeout_s, 1e-3, 1e6},
-        {"attainment", self->attainment_percent, 50, 100},
+        {"attainment", self->series.attainment_percent, 50, 100},
+        {"search-step", self->series.step, 1.05, 100},
+        {"time-limit", self->series.time_limit_s, 0, 1e6},
     };
     TRY(options_check_ranges(ranges, COUNT_OF(ranges)));
-    if (self->sweep && (self->find_goodput || self->run.load.concurrency))
+    if (self->series.concurrencies && (self->find_goodput || self->run.load.concurrency))
         return fail(STATUS_INVALID_ARGUMENT,
                     "--sweep sets the concurrency: leave out --concurrency and --find-goodput");
     return workload_check(shape);
@@ -85,13 +95,15 @@ static status take_model_limits(void *context, const ProtobufCMessage *response)
 // Releases the report.
 static status publish(const bench_settings *self, json_t *report, const json_t *baseline) {
     if (self->as_json) {
-        json_dumpf(report, stdout, JSON_REAL_PRECISION(6));
-        putchar('\n');
+        char *line = report_format(report);
+        puts(line);
+        free(line);
     } else {
         (field(report, "runs") ? series_print : report_print)(report);
     }
     fflush(stdout);
-    status code = baseline ? report_compare(report, baseline, self->tolerance_percent / 100) : STATUS_OK;
+    status code = report_save(report, self->series.save_path);
+    if (code == STATUS_OK && baseline) code = report_compare(report, baseline, self->tolerance_percent / 100);
     if (field_number(report, "failed") > 0)
         code = fail(STATUS_UNAVAILABLE, "%.0f requests failed, the first with: %s",
                     field_number(report, "failed"), field_text(report, "first_failure"));
@@ -100,8 +112,8 @@ static status publish(const bench_settings *self, json_t *report, const json_t *
 }
 
 static status measure(const bench_settings *self, json_t **report) {
-    if (self->sweep) return series_sweep(&self->run, self->sweep, report);
-    if (self->find_goodput) return series_find_goodput(&self->run, self->attainment_percent, report);
+    if (self->series.concurrencies) return series_sweep(&self->run, &self->series, report);
+    if (self->find_goodput) return series_find_goodput(&self->run, &self->series, report);
     return bench_run(&self->run, report);
 }
 

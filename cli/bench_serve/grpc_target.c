@@ -11,6 +11,7 @@ typedef struct {
 
 typedef struct {
     const load_sink *sink;
+    rpc_call *call;
     void *stream;
     load_result result;
     bool has_usage;
@@ -36,7 +37,7 @@ static void on_closed(void *context, rpc_call *call, status code, const char *re
     free(self);
 }
 
-static void send_request(load_target *target, const load_request *request, void *stream) {
+static void send_request(load_target *target, const load_request *request, void *stream, void **handle) {
     static const rpc_handlers handlers = {.message = on_message, .closed = on_closed};
     grpc_target *self = (grpc_target *)target;
     Baton__V1__GenerateRequest message = BATON__V1__GENERATE_REQUEST__INIT;
@@ -55,7 +56,15 @@ static void send_request(load_target *target, const load_request *request, void 
     };
     grpc_stream *state = NEW(grpc_stream);
     *state = (grpc_stream){.sink = target->sink, .stream = stream};
-    rpc_start(self->channels.items[self->sent++ % self->channels.count], &call, &handlers, state);
+    *handle = state;
+    state->call =
+        rpc_start(self->channels.items[self->sent++ % self->channels.count], &call, &handlers, state);
+}
+
+static void cancel(void *call) {
+    grpc_stream *self = call;
+    rpc_cancel(self->call);
+    free(self);
 }
 
 static void destroy(load_target *target) {
@@ -68,7 +77,7 @@ static void destroy(load_target *target) {
 
 status grpc_target_create(struct event_base *loop, const target_options *options, load_target **out) {
     grpc_target *self = NEW(grpc_target);
-    self->base = (load_target){.send = send_request, .destroy = destroy};
+    self->base = (load_target){.send = send_request, .cancel = cancel, .destroy = destroy};
     self->runtime = rpc_runtime_create(loop);
     self->timeout_ms = (int64_t)(options->timeout_s * 1000);
     while (self->channels.count < options->connections) {

@@ -1,6 +1,9 @@
 #include <event2/buffer.h>
+#include <event2/bufferevent.h>
 #include <event2/http.h>
 #include <jansson.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <signal.h>
 #include <string.h>
 
@@ -34,6 +37,12 @@ typedef struct {
     load_result result;
     bool is_done;
 } http_stream;
+
+static void free_stream(http_stream *self) {
+    evbuffer_free(self->unread);
+    buffer_free(&self->error);
+    free(self);
+}
 
 static void read_event(http_stream *self, const char *data) {
     if (strcmp(data, "[DONE]") == 0) {
@@ -85,9 +94,7 @@ static void on_response_end(struct evhttp_request *request, void *context) {
     self->result.message = self->error.bytes;
     VECTOR_PUSH(&self->target->idle, self->connection);
     self->target->base.sink->ended(self->stream, &self->result);
-    evbuffer_free(self->unread);
-    buffer_free(&self->error);
-    free(self);
+    free_stream(self);
 }
 
 static int append_to_body(const char *bytes, size_t length, void *body) {
@@ -114,11 +121,12 @@ static struct evhttp_connection *take_connection(http_target *self) {
     return connection;
 }
 
-static void send_request(load_target *target, const load_request *request, void *stream) {
+static void send_request(load_target *target, const load_request *request, void *stream, void **call) {
     http_target *self = (http_target *)target;
     http_stream *state = NEW(http_stream);
     *state = (http_stream){
         .target = self, .connection = take_connection(self), .stream = stream, .unread = evbuffer_new()};
+    *call = state;
     struct evhttp_request *post = evhttp_request_new(on_response_end, state);
     evhttp_request_set_chunked_cb(post, on_chunk);
     evhttp_add_header(evhttp_request_get_output_headers(post), "Host", self->host_header);
@@ -126,8 +134,18 @@ static void send_request(load_target *target, const load_request *request, void 
     if (self->authorization)
         evhttp_add_header(evhttp_request_get_output_headers(post), "Authorization", self->authorization);
     write_body(self, request, evhttp_request_get_output_buffer(post));
-    if (evhttp_make_request(state->connection, post, EVHTTP_REQ_POST, self->path) != 0)
-        on_response_end(NULL, state);
+    struct evhttp_connection *connection = state->connection;  // a failure to connect may free `state`
+    if (evhttp_make_request(connection, post, EVHTTP_REQ_POST, self->path) != 0) on_response_end(NULL, state);
+    // libevent writes 16 KiB at a time, and the rest of a longer prompt would wait 40 ms for a delayed ACK.
+    setsockopt(bufferevent_getfd(evhttp_connection_get_bufferevent(connection)), IPPROTO_TCP, TCP_NODELAY,
+               &(int){1}, sizeof(int));
+}
+
+// HTTP/1.1 has no way to end a response but to hang up.
+static void cancel(void *call) {
+    http_stream *self = call;
+    evhttp_connection_free(self->connection);
+    free_stream(self);
 }
 
 static void destroy(load_target *target) {
@@ -162,7 +180,7 @@ status http_target_create(struct event_base *loop, const target_options *options
     uint16_t port = evhttp_uri_get_port(uri) > 0 ? (uint16_t)evhttp_uri_get_port(uri) : 80;
     http_target *self = NEW(http_target);
     *self = (http_target){
-        .base = {.send = send_request, .destroy = destroy},
+        .base = {.send = send_request, .cancel = cancel, .destroy = destroy},
         .loop = loop,
         .host = *host == '[' ? memory_copy(host + 1, strlen(host) - 2) : string_copy(host),
         .host_header = string_format("%s:%u", host, port),

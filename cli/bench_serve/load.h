@@ -13,7 +13,7 @@ typedef struct {
     uint32_t concurrency;  // the most requests in flight; 0 for no limit
     double duration_s;     // with no arrival times, start no request after this; 0 for no limit
     float temperature;
-    // With `limits`, no request starts once more than `most_misses` have failed or been outside them.
+    // With `limits`, the run is abandoned once more than `most_misses` have failed or been outside them.
     const latency_limits *limits;
     size_t most_misses;
 } load_options;
@@ -37,11 +37,12 @@ typedef struct {
     VECTOR(load_sample) samples;
     VECTOR(double) gaps_ms;  // between the messages of each stream
     size_t failed, misses;   // a miss has failed, or was outside the limits
+    size_t abandoned;        // open when the run had too many misses
     char *first_failure;     // or NULL
     double elapsed_s, own_cpu_s;
 } load_record;
 
-// Runs `loop` until every request has ended. `record` starts zeroed.
+// Runs `loop` until every request has ended, or the run is abandoned. `record` starts zeroed.
 void load_run(struct event_base *loop, load_target *target, const workload *requests,
               const load_options *options, load_record *record);
 void load_record_free(load_record *self);

@@ -2,7 +2,9 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
+#include "common/base/files.h"
 #include "common/base/numbers.h"
 #include "common/text/json_fields.h"
 
@@ -63,7 +65,7 @@ static json_t *goodput(const load_record *record, const latency_limits *limits) 
         good += latency_limits_admit(limits, &record->samples.items[i]);
     return json_pack("{sf sf sf sf}", "ttft_limit_ms", limits->first_token_ms, "tpot_limit_ms",
                      limits->per_token_ms, "requests_per_s", (double)good / record->elapsed_s, "fraction",
-                     (double)good / (double)(record->samples.count + record->failed));
+                     (double)good / (double)(record->samples.count + record->failed + record->abandoned));
 }
 
 json_t *report_create(load_record *record, const workload *requests, const latency_limits *limits) {
@@ -88,9 +90,21 @@ json_t *report_create(load_record *record, const workload *requests, const laten
     if (limits->first_token_ms > 0 || limits->per_token_ms > 0)
         json_object_set_new(report, "goodput", goodput(record, limits));
     if (record->failed) json_object_set_new(report, "first_failure", json_string(record->first_failure));
+    if (record->abandoned)
+        json_object_set_new(report, "abandoned", json_integer((json_int_t)record->abandoned));
     if (record->own_cpu_s > 0)
         json_object_set_new(report, "generator_cores", json_real(record->own_cpu_s / seconds));
     return report;
+}
+
+char *report_format(const json_t *report) { return json_dumps(report, JSON_REAL_PRECISION(6)); }
+
+status report_save(const json_t *report, const char *path) {
+    if (!path) return STATUS_OK;
+    char *line = report_format(report);
+    status code = file_replace(path, line, strlen(line));
+    free(line);
+    return code;
 }
 
 static void print_goodput(const json_t *good) {

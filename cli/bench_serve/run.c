@@ -52,7 +52,8 @@ static status measure(const run_settings *self, const workload *requests, load_r
 // Drops the requests that are due after the run, and returns the rate at which the others arrive, or 0.
 static double fit_to_duration(workload *requests, double duration_s) {
     size_t *count = &requests->requests.count;
-    while (duration_s > 0 && (double)requests->requests.items[*count - 1].arrival_us > duration_s * 1e6)
+    while (duration_s > 0 && *count > 1 &&
+           (double)requests->requests.items[*count - 1].arrival_us > duration_s * 1e6)
         --*count;
     int64_t last_us = requests->requests.items[*count - 1].arrival_us;
     return last_us ? (double)(*count - 1) * 1e6 / (double)last_us : 0;

@@ -8,7 +8,7 @@ typedef struct {
     workload_options workload;
     load_options load;
     latency_limits limits;
-    double attainment_percent;  // if not 0, the run stops starting requests once it cannot reach this
+    double attainment_percent;  // if not 0, the run is abandoned once it cannot reach this
     bool skip_warm_up;
 } run_settings;
 

@@ -4,10 +4,17 @@
 
 #include "cli/bench_serve/run.h"
 
-// `concurrencies` is a list such as "1,8,64".
-status series_sweep(const run_settings *settings, const char *concurrencies, json_t **report);
+typedef struct {
+    const char *concurrencies;  // of a sweep: a list such as "1,8,64"
+    double attainment_percent;  // of a search
+    double step;            // the factor by which a search moves until it has the goodput between two runs
+    double time_limit_s;    // no run starts after this, and the report says "cut_short"; 0 for no limit
+    const char *save_path;  // or NULL; gets the report so far after each run
+} series_options;
+
+status series_sweep(const run_settings *settings, const series_options *options, json_t **report);
 // Varies the trace's speed, or else the rate, and reports the highest rate of arrivals that was attained as
 // "sustained_requests_per_s".
-status series_find_goodput(const run_settings *settings, double attainment_percent, json_t **report);
+status series_find_goodput(const run_settings *settings, const series_options *options, json_t **report);
 
 void series_print(const json_t *report);

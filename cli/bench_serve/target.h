@@ -21,13 +21,16 @@ typedef struct {
 
 typedef struct {
     void (*tokens)(void *stream, uint32_t count);
-    // Exactly once for each request. A stream that ends without its last message has failed.
+    // Once, unless the request is cancelled. A stream that ends without its last message has failed.
     void (*ended)(void *stream, const load_result *result);
 } load_sink;
 
 typedef struct load_target {
-    void (*send)(struct load_target *self, const load_request *request, void *stream);
-    // Outside the loop, once every request has ended.
+    // Sets `call` before any callback runs. It lasts until the request ends or is cancelled.
+    void (*send)(struct load_target *self, const load_request *request, void *stream, void **call);
+    // Not from a callback of the sink, which hears no more of the request.
+    void (*cancel)(void *call);
+    // Outside the loop, once every request has ended or been cancelled.
     void (*destroy)(struct load_target *self);
     const load_sink *sink;  // set it before the first request
 } load_target;

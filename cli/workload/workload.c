@@ -13,6 +13,7 @@ const option workload_option_table[] = {
      "Take times, lengths and shared prefixes from a Mooncake or Azure trace"},
     {"speed", OPTION_NUMBER, FIELD(trace_speed), "X", "1",
      "Replay the trace this many times as fast; 0 ignores its times"},
+    {"trace-start", OPTION_COUNT, FIELD(trace_start), "N", "0", "Leave out the trace's first N requests"},
     {"requests", OPTION_COUNT, FIELD(count), "N", NULL,
      "How many to send; by default enough for steady figures, or the whole trace"},
     {"input-tokens", OPTION_COUNT, FIELD(input_tokens), "N", "128", "The length of each prompt"},
@@ -65,15 +66,20 @@ static status add_traced(workload *self) {
     const workload_options *options = &self->options;
     TRY(trace_read(options->trace_path, self));
     self->is_timed = options->trace_speed > 0;
+    if (options->trace_start >= self->requests.count)
+        return fail(STATUS_INVALID_ARGUMENT, "--trace-start must be below the %zu requests of %s",
+                    self->requests.count, options->trace_path);
+    int64_t start_us = self->requests.items[options->trace_start].arrival_us;
     size_t kept = 0;
-    for (size_t i = 0; i < self->requests.count && (!options->count || kept < options->count); i++) {
+    for (size_t i = options->trace_start;
+         i < self->requests.count && (!options->count || kept < options->count); i++) {
         workload_request request = self->requests.items[i];
         if (options->max_context && request.input_tokens + request.output_tokens > options->max_context) {
             self->skipped++;
             continue;
         }
         request.arrival_us =
-            self->is_timed ? (int64_t)((double)request.arrival_us / options->trace_speed) : 0;
+            self->is_timed ? (int64_t)((double)(request.arrival_us - start_us) / options->trace_speed) : 0;
         self->requests.items[kept++] = request;
     }
     self->requests.count = kept;

@@ -17,6 +17,7 @@ typedef struct {
     double rate;             // Poisson arrivals a second; 0 for none
     const char *trace_path;  // or NULL
     double trace_speed;      // 0 ignores the trace's times
+    uint32_t trace_start;    // requests of the trace to leave out; times count from the next
     uint32_t vocabulary;
     uint32_t max_context;  // 0 if unknown
     uint64_t seed;

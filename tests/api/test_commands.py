@@ -2,6 +2,9 @@
 
 import json
 import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -74,6 +77,11 @@ def test_bench_counts_every_token(ids_only, over_http):
     assert 0 < report["ttft_ms"]["p50"] <= report["ttft_ms"]["p99"] <= report["latency_ms"]["max"]
 
 
+def test_bench_sends_a_long_prompt_without_waiting_for_a_delayed_ack(parrot):
+    report = bench(parrot, "--input-tokens", 6000, "--output-tokens", 2, "--requests", 20, over_http=True)
+    assert report["ttft_ms"]["p50"] < 40
+
+
 def test_bench_keeps_to_the_rate_and_judges_goodput(ids_only):
     arrivals = ["--rate", 200, "--requests", 60, "--output-tokens", 3]
     report = bench(ids_only, *arrivals, "--ttft-limit", 1e6, "--tpot-limit", 1e6)
@@ -130,11 +138,60 @@ def test_bench_finds_the_highest_speed_of_a_trace(make_cluster, byte_model, tmp_
     assert report["sustained_requests_per_s"] == pytest.approx(best / 0.4, rel=1e-3)
 
 
+def test_bench_starts_a_trace_where_it_is_told(ids_only, tmp_path):
+    rows = [(0, 5), (3_600_000, 6), (3_600_010, 7)]
+    lines = [json.dumps({"timestamp": ms, "input_length": size, "output_length": 2}) for ms, size in rows]
+    (tmp_path / "trace").write_text("\n".join(lines))
+    trace = ["--trace", tmp_path / "trace", "--trace-start"]
+    assert bench(ids_only, *trace, 1)["input_tokens"] == 13
+    assert (
+        "below the 3 requests" in run("baton", *bench_command(ids_only, False), *trace, 3, check=False).stderr
+    )
+
+
+def test_bench_reports_what_it_has_at_the_time_limit(ids_only, tmp_path):
+    short = ["--requests", 10, "--output-tokens", 2, "--time-limit", 1e-6, "--save", tmp_path / "saved"]
+    for series in (["--sweep", "1,8"], ["--find-goodput", "--rate", 1000, "--ttft-limit", 1e6]):
+        report = bench(ids_only, *short, *series)
+        assert report["cut_short"] and len(report["runs"]) == 1
+        assert report == json.loads((tmp_path / "saved").read_text())
+    assert report["sustained_requests_per_s"] > 0 and "missed_requests_per_s" not in report
+
+
+@pytest.mark.parametrize("over_http", [False, True])
+def test_bench_abandons_and_saves_each_run_that_has_missed(make_cluster, byte_model, tmp_path, over_http):
+    """No answer could end in the test's time."""
+    cluster = start_parrot(make_cluster(byte_model), step_us=20000)
+    search = ["--find-goodput", "--rate", 1000, "--search-step", 1.25, "--ttft-limit", 1e-3]
+    load = ["--requests", 3, "--output-tokens", 99999, "--save", tmp_path / "saved"]
+    assert (
+        "raise them" in run("baton", *bench_command(cluster, over_http), *search, *load, check=False).stderr
+    )
+    runs = json.loads((tmp_path / "saved").read_text())["runs"]
+    assert [each["rate"] for each in runs[:3]] == [1000, 800, 640]
+    assert all(each["abandoned"] and not each["failed"] for each in runs)
+    wait_until(lambda: not busy(cluster), "the server to drop the requests")
+
+
+def test_saved_sweeps_are_plotted(ids_only, tmp_path):
+    bench(ids_only, "--sweep", "1,4,8", "--output-tokens", 30, "--save", tmp_path / "sweep")
+    plot = [sys.executable, Path(__file__).parents[2] / "docs/plot_sweeps.py"]
+    svg = subprocess.check_output([*plot, f"A & B={tmp_path}/sweep", f"C={tmp_path}/sweep"])
+    drawing = ElementTree.fromstring(svg)
+    assert [len(line.attrib["points"].split()) for line in drawing.findall("{*}polyline")] == [3, 3]
+    assert "A & B" in drawing.itertext()
+    bench(ids_only, "--output-tokens", 3, "--save", tmp_path / "single")
+    result = subprocess.run([*plot, f"A={tmp_path}/single"], capture_output=True, text=True)
+    assert result.returncode and "--sweep" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["--sweep", "1,,2"], "such as 1,8,64"),
         (["--sweep", "1", "--concurrency", 2], "leave out --concurrency"),
+        (["--find-goodput", "--rate", 1000, "--ttft-limit", 1e-3, "--time-limit", 1e-6], "start lower"),
+        (["--find-goodput", "--search-step", 1], "--search-step"),
         (["--find-goodput", "--rate", 5], "needs --ttft-limit"),
         (["--find-goodput", "--rate", 1000, "--ttft-limit", 1e-3], "raise them"),
         (["--find-goodput", "--rate", 1000, "--ttft-limit", 1e6], "start higher"),
