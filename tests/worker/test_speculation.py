@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.api.support import post
 from tests.cluster.traffic import outcome, token_ids
 from tests.e2e.harness import DEADLINE_S, is_listening
 from tests.support.checkpoints import write_checkpoint
@@ -89,6 +90,30 @@ def test_drafts_change_no_token_of_a_stream_that_fails_over(make_cluster, tiny_m
 
     # The stream may end before the worker does.
     cluster.wait_until(drafted_after_a_move, "a stream to move")
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
+def test_drafted_tokens_score_as_they_do_in_a_prompt(make_cluster, tiny_model, drafter):
+    """Holds on a GPU too, where a wider step may draw other tokens. A row at the wrong position, or on the KV of a
+    rejected draft, would have another logprob."""
+    cluster = make_cluster(tiny_model)
+    draft_model = write_checkpoint(cluster.log_folder / "draft", seed=1, num_hidden_layers=1)
+    drafting = ["--draft-model", draft_model] if drafter == "model" else []
+    _, decoder = start_pair(cluster, decode=drafting, one_process=True)
+
+    def scores(**fields):
+        response = post(cluster, "/v1/completions", logprobs=1, return_token_ids=True, **fields)
+        return [
+            (each["token_ids"], each["logprobs"]["token_logprobs"]) for each in response.json()["choices"]
+        ]
+
+    for n in (1, 3):
+        fields = {"max_tokens": 200, "temperature": 0.9, "seed": n, "n": n, "ignore_eos": True} | FEW_TOKENS
+        for generated, logprobs in scores(prompt=[70], **fields):
+            ((_, rescored),) = scores(prompt=[70, *generated], echo=True, max_tokens=0)
+            assert logprobs == pytest.approx(rescored[1:], abs=0.15)
+    assert metric(decoder, "draft_tokens_total", "accepted") > 0
+    assert metric(decoder, "draft_tokens_total", "rejected") > 0
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
