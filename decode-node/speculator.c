@@ -15,7 +15,8 @@ static const double NEWEST_PLAIN_WEIGHT = 0.25;
 // About how long a device idles while a result passes through the host and the next step is launched.
 static const double HOST_ROUND_TRIP_US = 100;
 // What fresh drafts would have gained, as a share of a step, where a guess at the step in flight was wrong.
-static const double FORGONE_GAIN = 0.2;
+// It is small because the token that breaks a match seldom starts a good one.
+static const double FORGONE_GAIN = 0.05;
 
 void speculator_init(speculator *self, drafter *source, uint32_t max_drafts) {
     *self = (speculator){.drafter = source, .max_drafts = MIN(max_drafts, MAX_DRAFTS)};

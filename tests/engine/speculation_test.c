@@ -38,6 +38,22 @@ static void a_draft_model_speeds_up_text_that_it_can_predict(void **state) {
     assert_true(speed_up(ranks, 1) > 2);
 }
 
+static int64_t first_token_us(bench_options options) {
+    bench *cluster = bench_create(options);
+    const call *stream = bench_call(cluster, 0, 400, 50);
+    while (stream->output[0].count == 0) bench_step(cluster);
+    int64_t now_us = cluster->now_us;
+    bench_finish(cluster);
+    bench_destroy(cluster);
+    return now_us;
+}
+
+static void a_draft_model_does_not_delay_the_first_token(void **state) {
+    (void)state;
+    assert_int_equal(first_token_us((bench_options){.draft_model = true, .max_drafts = 7}),
+                     first_token_us((bench_options){}));
+}
+
 static void drafting_stops_where_drafts_are_wrong(void **state) {
     (void)state;
     assert_true(speed_up((bench_options){.predictability = 0.2}, 1) > 0.97);
@@ -101,6 +117,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lookup_speeds_up_text_that_repeats),
         cmocka_unit_test(a_draft_model_speeds_up_text_that_it_can_predict),
+        cmocka_unit_test(a_draft_model_does_not_delay_the_first_token),
         cmocka_unit_test(drafting_stops_where_drafts_are_wrong),
         cmocka_unit_test(drafting_stops_where_wider_steps_cost_too_much),
         cmocka_unit_test(rounds_do_not_wait_for_the_host),

@@ -108,11 +108,6 @@ status executor_load(device *owner, const program *code, const step_limits *limi
 }
 
 void executor_unload(executor *self) {
-    // The partner's steps may still read this executor's slots.
-    if (self->partner) {
-        fences_drain(&self->partner->fences);
-        self->partner->partner = NULL;
-    }
     fences_stop(&self->fences);
     --*role_count(self);
     if (self->lane_left) cudaEventDestroy(self->lane_left);
@@ -121,6 +116,12 @@ void executor_unload(executor *self) {
     bool stuck = self->model.group.communicator && cudaStreamQuery(own_site(self)->stream) != cudaSuccess;
     for (size_t i = 0; i < SHARE_LEVELS; i++) lane_close(&self->lanes[i]);
     nccl_group_leave(&self->model.group, stuck);
+    // The partner's steps may still read this executor's slots, and may have been waiting for that
+    // collective.
+    if (self->partner) {
+        fences_drain(&self->partner->fences);
+        self->partner->partner = NULL;
+    }
     model_unload(&self->model);
     for (size_t i = 0; i < flight_count(self); i++) {
         cudaFreeHost(self->flights[i].buffers.upload);
