@@ -4,7 +4,7 @@
 //
 //   the step before   fed     A  b  c  d          b, c and d are drafts
 //                     drawn      b  X  ?  ?       c is wrong, so two are rejected
-//   this step         as launched          *  e  f
+//   this step         as launched         *  e  f
 //                     as run        X  e  f
 #pragma once
 
