@@ -3,8 +3,9 @@
 #include "common/base/log.h"
 #include "common/model/builder.h"
 
-// Allocators round up, and a GPU's graphs and libraries take memory that no program accounts for.
-static const double DEFAULT_MEMORY_SHARE = 0.96;
+// Allocators round up, and a GPU's graphs and libraries take memory that no program accounts for. By
+// default the pool grows up to the first share, and only what the worker cannot do without goes beyond it.
+static const double ROOMY_MEMORY_SHARE = 0.96, TIGHT_MEMORY_SHARE = 0.99;
 
 const option device_option_table[] = {
     {"device", OPTION_CHOICE, offsetof(device_settings, backend), "auto|cpu|cuda", "auto",
@@ -57,8 +58,8 @@ static status size_pool(rig *self, const rig_options *options) {
         fixed_bytes += total_bytes;
         weight_bytes += self->weight_bytes[role];
     }
-    double share = options->memory_share > 0 ? options->memory_share : DEFAULT_MEMORY_SHARE;
-    uint64_t usable_bytes = (uint64_t)((double)self->info.free_bytes * share);
+    double free_bytes = (double)self->info.free_bytes, share = options->memory_share;
+    uint64_t usable_bytes = (uint64_t)(free_bytes * (share > 0 ? share : TIGHT_MEMORY_SHARE));
     uint64_t pool_bytes = MAX(options->min_pages, 1) * self->page_bytes;
     if (fixed_bytes + pool_bytes > usable_bytes) {
         return fail(
@@ -71,6 +72,7 @@ static status size_pool(rig *self, const rig_options *options) {
             gigabytes(usable_bytes), gigabytes(self->info.free_bytes));
     }
     uint64_t bound = options->max_pages ? options->max_pages : INT32_MAX;
+    if (share == 0) usable_bytes = MAX((uint64_t)(free_bytes * ROOMY_MEMORY_SHARE), fixed_bytes + pool_bytes);
     self->pages = (uint32_t)MIN((usable_bytes - fixed_bytes) / self->page_bytes, bound);
     return STATUS_OK;
 }
