@@ -194,8 +194,9 @@ static status choose_lane(executor *self, const step_shape *shape) {
     if (!self->shares) return STATUS_OK;
     share_policy *policy = &self->owner->share;
     uint64_t blocks = (uint64_t)shape->pages * self->model.shape.kv.kv_heads;
-    const lane *chosen = &self->lanes[self->decodes ? share_start_decode(policy, shape->tokens, blocks)
-                                                    : share_start_prefill(policy, clock_now_us())];
+    const lane *chosen =
+        &self->lanes[self->decodes ? share_start_decode(policy, shape->tokens, blocks)
+                                   : share_start_prefill(policy, shape->tokens, clock_now_us())];
     if (chosen == self->lane) return STATUS_OK;
     CUDA_TRY(cudaEventRecord(self->lane_left, own_site(self)->stream));
     self->lane = chosen;

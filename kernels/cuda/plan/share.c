@@ -17,6 +17,9 @@ enum {
     // From here on, short sequences make decoding as much a matter of arithmetic as prefill,
     // and turns are better.
     CROWD_TOKENS = 256,
+    // Prefill has little waiting for it if a step is no longer than this, and then makes do with half the
+    // SMs.
+    SHORT_STEP_TOKENS = 3072,
 };
 
 uint32_t share_prefill_sms(uint32_t sm_count, uint32_t level) {
@@ -36,11 +39,12 @@ static void count_time(share_policy *self, int64_t now_us) {
     self->busy_us = 0;
 }
 
-uint32_t share_start_prefill(share_policy *self, int64_t now_us) {
+uint32_t share_start_prefill(share_policy *self, uint32_t tokens, int64_t now_us) {
     count_time(self, now_us);
     bool decoding = self->decode_steps || now_us - self->decoded_us < PAUSE_US;
     self->prefill_steps++;
-    self->prefill_level = decoding ? MIN(self->decode_need, SHARE_LEVELS - 1 - self->squeeze) : 0;
+    uint32_t level = self->decode_need == 1 && tokens <= SHORT_STEP_TOKENS ? 2 : self->decode_need;
+    self->prefill_level = decoding ? MIN(level, SHARE_LEVELS - 1 - self->squeeze) : 0;
     return self->prefill_level;
 }
 

@@ -23,7 +23,7 @@ typedef struct {
 uint32_t share_prefill_sms(uint32_t sm_count, uint32_t level);
 
 // Each start gives the step's level. `blocks` is the number of KV blocks that the step reads in each layer.
-uint32_t share_start_prefill(share_policy *self, int64_t now_us);
+uint32_t share_start_prefill(share_policy *self, uint32_t tokens, int64_t now_us);
 uint32_t share_start_decode(share_policy *self, uint32_t tokens, uint64_t blocks);
 void share_end_prefill(share_policy *self, int64_t now_us);
 void share_end_decode(share_policy *self, int64_t now_us);
