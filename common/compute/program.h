@@ -2,8 +2,9 @@
 // weights as it likes. Nothing that a program points to is needed once loading has returned.
 //
 // Operations pass values through five buffers, each with one row per token of the step:
-//   residual [hidden], always FP32     query [query_heads][head_size]     mixed [query_heads][head_size]
+//   residual [hidden]                  query [query_heads][head_size]     mixed [query_heads][head_size]
 //   gated [ffn]                        logits [vocabulary], for output rows only
+// The residual is FP32, though a backend may keep it in BF16 between products of FP8.
 // With experts there are also a token's routes, and one row of `gated` for each.
 //
 // The ranks of a group each run a program of their own over the same steps. Its heads, ffn and matrices are
@@ -21,6 +22,8 @@ enum {
     MAX_EXPERTS = 256,
     MAX_ACTIVE_EXPERTS = 16,
     MAX_RANKS = 16,
+    COLLECTIVE_SMS =
+        16,  // what NCCL may use of a GPU, and what products leave to a sum that runs beside them
 };
 
 typedef enum { ELEMENT_BF16, ELEMENT_F16, ELEMENT_F32, ELEMENT_FP8, ELEMENT_INT4 } element_type;

@@ -89,6 +89,9 @@ static void configure_nccl(const rank_seat *self, const rank_options *options, b
         setenv("NCCL_SOCKET_IFNAME", "lo", false);
         setenv("NCCL_IB_DISABLE", "1", false);
     }
+    char sms[16];
+    snprintf(sms, sizeof sms, "%d", COLLECTIVE_SMS);
+    setenv("NCCL_MAX_CTAS", sms, false);
     // NCCL refuses two ranks on one GPU unless it believes that they are on different hosts.
     if (shares_gpu || (one_machine && options->hosts > 1)) {
         char name[32];

@@ -103,6 +103,14 @@ typedef struct {
     const float *row_scales, *token_scales;
 } matrix_product;
 
+// [token][width], as wide as a product that adds to it. It is FP32, or BF16 between products of FP8, whose
+// rounding is sixteen times as coarse.
+typedef struct {
+    void *data;
+    bool is_float;
+    uint32_t width;
+} device_residual;
+
 // ---- Experts ----
 //
 // Each route of a token to an expert on this rank gets a place: a line in a token tile that is the expert's
@@ -217,6 +225,7 @@ typedef struct {
     uint8_t *rows;
     float *
         scales;  // for each row: what turns a product with a key into a score in powers of two; NULL for BF16
+    bool coarse;  // the low bytes are not needed
 } attention_queries;
 
 // What attention leaves for each [split][token of the step][query head].

@@ -24,22 +24,16 @@ DEVICE void gather_embedding(float (&values)[4][4], const input_arguments &argum
             load_four(values[t], arguments.embedding + size_t(id) * arguments.columns + column + 32 * t);
 }
 
-template <input_source SOURCE, bool USUAL>
+template <input_source SOURCE, bool USUAL, bool MANY_SPLITS>
 DEVICE void gather_residual(float (&values)[4][4], const input_arguments &arguments, const Row &row,
                             uint32_t column) {
-    float *residual =
-        arguments.residual + size_t(row.token) * ROUND_UP(arguments.columns, TILE_COLUMNS) + column;
-    if constexpr (SOURCE == INPUT_EMBEDDING) {
+    if constexpr (SOURCE == INPUT_EMBEDDING)
         gather_embedding(values, arguments, row, column);
-    } else {
-#pragma unroll
-        for (int t = 0; t < 4; t++) load_four(values[t], residual + 32 * t);
-        add_product<USUAL>(values, arguments.product, row.token, column);
-    }
-#pragma unroll
-    for (int t = 0; t < 4; t++)
-        *reinterpret_cast<float4 *>(residual + 32 * t) = {values[t][0], values[t][1], values[t][2],
-                                                          values[t][3]};
+    else
+        load_residual(values, arguments.residual, row.token, column);
+    if constexpr (SOURCE == INPUT_RESIDUAL)
+        add_product<USUAL, MANY_SPLITS ? 8 : 4>(values, arguments.product, row.token, column);
+    if constexpr (SOURCE != INPUT_SETTLED) store_residual(arguments.residual, row.token, column, values);
 }
 
 // Merges the splits of one head into QUARTERS quarters of a strip, as an online softmax over the splits. With
@@ -106,14 +100,16 @@ DEVICE void gather_gate_up(float (&values)[4][4], const input_arguments &argumen
 
 // A CTA loads, waits and stores in turn, and too few fit on an SM to keep memory busy by themselves.
 template <input_source SOURCE>
-DEVICE void prefetch_row(const input_arguments &arguments, const Row &row) {
-    size_t token = row.token + arguments.rows_ahead, columns = arguments.columns;
-    if (token >= row.step_tokens || blockIdx.y) return;
+DEVICE void prefetch_row(const input_arguments &arguments, size_t row) {
+    size_t columns = arguments.columns;
     const matrix_product &product = arguments.product;
+    const device_residual &residual = arguments.residual;
+    uint32_t bytes = residual.is_float ? 4 : 2;
     if constexpr (SOURCE == INPUT_MIXED)
-        bulk_prefetch(arguments.partials.values + token * columns, 2 * columns);
-    else if (product.splits)
-        bulk_prefetch(static_cast<const uint16_t *>(product.data) + token * product.width, 2 * columns);
-    if constexpr (SOURCE == INPUT_RESIDUAL)
-        bulk_prefetch(arguments.residual + token * ROUND_UP(columns, TILE_COLUMNS), 4 * columns);
+        bulk_prefetch(arguments.partials.values + row * columns, 2 * columns);
+    if constexpr (SOURCE == INPUT_RESIDUAL || SOURCE == INPUT_GATED)
+        bulk_prefetch(static_cast<const uint16_t *>(product.data) + row * product.width, 2 * columns);
+    if constexpr (SOURCE == INPUT_RESIDUAL || SOURCE == INPUT_SETTLED)
+        bulk_prefetch(static_cast<const uint8_t *>(residual.data) + row * residual.width * bytes,
+                      bytes * columns);
 }

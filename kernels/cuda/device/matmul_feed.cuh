@@ -14,6 +14,11 @@ struct MatmulFeed {
     static constexpr uint32_t DEPTH = MATMUL_STAGE_TILES(FORMAT, TOKENS), BLOCKS = INPUT_BLOCKS(FORMAT);
     static constexpr uint32_t LINES_BYTES = TOKENS * TILE_COLUMNS, INPUT_BYTES = DEPTH * BLOCKS * LINES_BYTES;
 
+    // An expert's last tile is seldom full, and then only its first tokens are loaded and multiplied.
+    static constexpr bool NARROWS =
+        HOPPER && ROUTED && TOKENS >= 128 && (FORMAT == WEIGHTS_FP8 || FORMAT == WEIGHTS_INT8);
+    static constexpr int NARROW_UNIT = 32;
+
     const matmul_arguments &arguments;
     // Shared memory: each stage's inputs, each stage's weights, the barriers, and room for the consumers.
     uint32_t inputs, weights;
@@ -32,15 +37,20 @@ struct MatmulFeed {
     }
     DEVICE uint32_t weight_bytes() const { return DEPTH * own_tile_bytes(); }
 
+    static DEVICE uint32_t used_tokens(const Item &item) {
+        return min(ROUND_UP(item.routed_tokens, NARROW_UNIT), TOKENS);
+    }
+
     DEVICE uint32_t stage_inputs() const { return inputs + ring.stage * INPUT_BYTES; }
     DEVICE uint32_t stage_weights() const { return weights + ring.stage * weight_bytes(); }
     DEVICE bool paired() const {
-        return HOPPER && TOKENS == MATMUL_MAX_TILE_TOKENS && arguments.own.plan.paired;
+        return HOPPER && TOKENS >= MATMUL_MIN_PAIRED_TILE_TOKENS && arguments.own.plan.paired;
     }
 
     // Weights never wait for the previous kernel, but until it ends fewer are asked for at once.
     DEVICE void feed_weights() {
         const matmul_plan &plan = arguments.own.plan;
+        if constexpr (HOPPER && ROUTED) prefetch_every_expert(ring.full(INPUT_FEED), 0);
         Items items(arguments);
         Ring<HOPPER, 2> oldest = ring, newest = ring;
         uint32_t in_flight = 0, first_inputs = ring.full(INPUT_FEED);
@@ -68,37 +78,56 @@ struct MatmulFeed {
         ring.drain();
     }
 
+    // Gives memory one tile of each CTA at a time, until a barrier's phase ends.
+    template <class Locate>
+    DEVICE void prefetch_until(uint32_t barrier, uint32_t parity, uint32_t count, uint32_t bytes,
+                               Locate locate) const {
+        Pacer pacer;
+        for (uint32_t i = 0; i < count && !mbarrier_has_ended(barrier, parity); i++) {
+            pacer.delay(arguments.prefetch_tile_ns);
+            pacer.await();
+            if (elect_lane()) bulk_prefetch(locate(i), bytes);
+        }
+    }
+
+    // Hits that are spread so evenly leave memory busy throughout the experts' product.
+    DEVICE void prefetch_every_expert(uint32_t barrier, uint32_t parity) const {
+        const device_matrix &experts = arguments.next.weights;
+        prefetch_until(barrier, parity, arguments.prefetch_tiles, tile_bytes(&experts), [&](uint32_t i) {
+            uint32_t index = arguments.first_guess + i * gridDim.x + blockIdx.x,
+                     rows = arguments.guessed_row_tiles;
+            return matrix_tile(&experts, index % rows, index / rows);
+        });
+    }
+
     // Keeps memory busy with the next matrix until the consumers release the last stage.
     DEVICE void prefetch_next_product(const Ring<HOPPER, 2> &last) const {
         const planned_matrix &next = arguments.next;
+        if (arguments.guessed_row_tiles) return prefetch_every_expert(last.empty(), last.lap);
         if (arguments.prefetch_tiles == 0 || blockIdx.x >= next.plan.ctas) return;
         Item item = find_item(next, blockIdx.x);
         const uint8_t *tile = matrix_tile(&next.weights, item.row_tile, item.first_column_tile);
         uint32_t count = min(arguments.prefetch_tiles, item.column_tiles), bytes = tile_bytes(&next.weights);
-        Pacer pacer;
-        for (uint32_t i = 0; i < count && !mbarrier_has_ended(last.empty(), last.lap); i++, tile += bytes) {
-            pacer.delay(arguments.prefetch_tile_ns);
-            pacer.await();
-            if (elect_lane()) bulk_prefetch(tile, bytes);
-        }
+        prefetch_until(last.empty(), last.lap, count, bytes, [&](uint32_t i) { return tile + i * bytes; });
     }
 
     DEVICE void feed_inputs() {
         Items items(arguments);
         for (uint32_t index = blockIdx.x; index < items.count(); index += gridDim.x) {
             Item item = items.take(index);
+            uint32_t bytes = NARROWS ? used_tokens(item) * TILE_COLUMNS : INPUT_BYTES;
             const uint8_t *source =
                 input_lines(&arguments.input, item.token_item, BLOCKS * item.first_column_tile);
             have_ready(source, item.column_tiles);
             if (index == blockIdx.x) await_previous_kernel();
             for (uint32_t done = 0; done < item.column_tiles; done += DEPTH, source += INPUT_BYTES) {
-                ring.claim(INPUT_BYTES, INPUT_FEED);
+                ring.claim(bytes, INPUT_FEED);
                 if (!paired()) {
-                    ring.copy(stage_inputs(), source, INPUT_BYTES, L2_EVICT_NORMAL, INPUT_FEED);
+                    ring.copy(stage_inputs(), source, bytes, L2_EVICT_NORMAL, INPUT_FEED);
                 } else if constexpr (HOPPER) {
-                    uint32_t half = blockIdx.x % 2 * (INPUT_BYTES / 2);
+                    uint32_t half = blockIdx.x % 2 * (bytes / 2);
                     if (elect_lane())
-                        bulk_copy_to_pair(stage_inputs() + half, source + half, INPUT_BYTES / 2,
+                        bulk_copy_to_pair(stage_inputs() + half, source + half, bytes / 2,
                                           ring.full(INPUT_FEED));
                 }
                 ring.submit(INPUT_FEED);

@@ -114,7 +114,9 @@ struct Matmul : MatmulFeed<FORMAT, TOKENS, HOPPER, ROUTED> {
         wgmma_wait<1>();
     }
 
-    DEVICE void multiply_in_place(Sums &sums, uint64_t lines) const {
+    template <int WIDTH>
+    DEVICE void multiply_in_place(Sums &all, uint64_t lines) const {
+        auto &sums = reinterpret_cast<uint32_t (&)[WIDTH / 2]>(all);
         uint64_t tile = wgmma_descriptor(this->stage_weights() + warp / 4 * (BYTE_TILE_BYTES / 2));
         wgmma_fence();
 #pragma unroll
@@ -133,10 +135,14 @@ struct Matmul : MatmulFeed<FORMAT, TOKENS, HOPPER, ROUTED> {
     }
 
     // One group of wgmma is always in flight, so each stage is released during the next.
-    DEVICE void multiply_by_warpgroup(Sums &sums, uint32_t column_tiles) {
+    template <int WIDTH = TOKENS>
+    DEVICE void multiply_by_warpgroup(Sums &sums, const Item &item) {
+        if constexpr (Base::NARROWS && WIDTH > Base::NARROW_UNIT)
+            if (Base::used_tokens(item) < WIDTH)
+                return multiply_by_warpgroup<WIDTH - Base::NARROW_UNIT>(sums, item);
         uint32_t previous = 0, operands[2][HALF_STAGE_STEPS][4];
         pin_registers(sums);
-        for (uint32_t done = 0; done < column_tiles; done += DEPTH) {
+        for (uint32_t done = 0; done < item.column_tiles; done += DEPTH) {
             Groups groups[DEPTH];
             ring.await(WEIGHT_FEED);
 #pragma unroll
@@ -148,7 +154,7 @@ struct Matmul : MatmulFeed<FORMAT, TOKENS, HOPPER, ROUTED> {
             if constexpr (PACKED)
                 multiply_packed_half(sums, operands[0], groups, lines, 0);
             else
-                multiply_in_place(sums, lines);
+                multiply_in_place<WIDTH>(sums, lines);
             release(previous, done > 0);
             if constexpr (PACKED) multiply_packed_half(sums, operands[1], groups, lines, 1);
             previous = ring.empty();
@@ -181,7 +187,7 @@ struct Matmul : MatmulFeed<FORMAT, TOKENS, HOPPER, ROUTED> {
             out.fetch_scales(item);
             Sums sums = {};
             if constexpr (HOPPER)
-                multiply_by_warpgroup(sums, item.column_tiles);
+                multiply_by_warpgroup(sums, item);
             else
                 multiply_by_warp(sums, item.column_tiles);
             async_copies_wait();

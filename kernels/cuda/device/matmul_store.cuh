@@ -3,11 +3,13 @@
 // a chunk of tokens at a time.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/device/matmul_items.cuh"
 
 template <weight_format FORMAT, int TOKENS, bool ROUTED>
 struct MatmulStore {
-    static constexpr bool INT4 = FORMAT == WEIGHTS_INT4;
+    static constexpr bool INT4 = FORMAT == WEIGHTS_INT4, CAN_ADD = FORMAT == WEIGHTS_FP8 && !ROUTED;
     static constexpr int CHUNK_TOKENS = MATMUL_CHUNK_TOKENS(TOKENS), CHUNK_BYTES = 128 * CHUNK_TOKENS;
     static constexpr uint32_t TARGETS = TOKENS * MATMUL_TOKEN_BYTES(FORMAT, false);
     using Sums = uint32_t[TOKENS / 2];
@@ -82,6 +84,40 @@ struct MatmulStore {
         return (token * (GATED ? 64 : 128) + byte) ^ (token / 2 % 4 * (GATED ? 16 : 32));
     }
 
+    // Every scale is read before any result is written. The compiler cannot tell that they are apart, and
+    // would otherwise do eight tokens at a time.
+    template <bool GATED>
+    DEVICE void stage(uint32_t chunk, const Sums &sums, int first) const {
+        uint32_t thread = threadIdx.x % 128, words[CHUNK_TOKENS / 8][2];
+#pragma unroll
+        for (int at = 0; at < CHUNK_TOKENS && first + at < TOKENS; at += 8) {
+            float2 values[2];
+            finish(values, sums, (first + at) / 8);
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                words[at / 8][i] = GATED ? pack_bf16(rough_swiglu(values[i].x, values[i].y), 0)
+                                         : pack_bf16(values[i].x, values[i].y);
+        }
+#pragma unroll
+        for (int at = 0; at < CHUNK_TOKENS && first + at < TOKENS; at += 8) {
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                using Word = std::conditional_t<GATED, uint16_t, uint32_t>;
+                shared_at<Word>(chunk + at * 32 * sizeof(Word) +
+                                staged_offset<GATED>(thread % 4 * 2 + i, thread / 4 * sizeof(Word))) =
+                    Word(words[at / 8][i]);
+            }
+        }
+    }
+
+    template <bool GATED>
+    DEVICE void put(uint16_t *target, uint4 eight) const {
+        if (CAN_ADD && !GATED && arguments.output == MATMUL_ADD_BF16)
+            add_bf16_to_memory(target, eight);
+        else
+            *reinterpret_cast<uint4 *>(target) = eight;
+    }
+
     template <bool GATED>
     DEVICE void store_bf16(const Sums &sums) const {
         constexpr int PIECES = GATED ? 4 : 8, PASS_TOKENS = 128 / PIECES;
@@ -90,26 +126,13 @@ struct MatmulStore {
         uint16_t *out = static_cast<uint16_t *>(arguments.product.data) +
                         (SCATTERED ? 0 : first_element + token * width) + first_row / (GATED ? 2 : 1) +
                         thread % PIECES * 8;
-        int32_t remaining =
-            int32_t(min(ROUTED ? routed_tokens : arguments.tokens - first_token, TOKENS) - token);
+        uint32_t count = min(ROUTED ? routed_tokens : arguments.tokens - first_token, TOKENS);
+        int32_t remaining = int32_t(count - token);
 #pragma unroll
         for (int first = 0; first < TOKENS; first += CHUNK_TOKENS) {
+            if (ROUTED && first > 0 && first >= count) break;
             uint32_t chunk = staging + first / CHUNK_TOKENS % 2 * CHUNK_BYTES;
-#pragma unroll
-            for (int at = 0; at < CHUNK_TOKENS && first + at < TOKENS; at += 8) {
-                float2 values[2];
-                finish(values, sums, (first + at) / 8);
-#pragma unroll
-                for (int i = 0; i < 2; i++) {
-                    uint32_t target = chunk + at * PIECES * 16 +
-                                      staged_offset<GATED>(thread % 4 * 2 + i, thread / 4 * (GATED ? 2 : 4));
-                    if constexpr (GATED)
-                        shared_at<uint16_t>(target) =
-                            uint16_t(pack_bf16(rough_swiglu(values[i].x, values[i].y), 0));
-                    else
-                        shared_at<uint32_t>(target) = pack_bf16(values[i].x, values[i].y);
-                }
-            }
+            stage<GATED>(chunk, sums, first);
             uint32_t rows[DIVIDE_UP(CHUNK_TOKENS, PASS_TOKENS)];  // read before the scales may be replaced
 #pragma unroll
             for (int at = 0; at < CHUNK_TOKENS && first + at < TOKENS; at += PASS_TOKENS)
@@ -121,17 +144,18 @@ struct MatmulStore {
 #pragma unroll
             for (int at = 0; at < CHUNK_TOKENS && first + at < TOKENS; at += PASS_TOKENS)
                 if (first + at < remaining)
-                    *reinterpret_cast<uint4 *>(out + rows[at / PASS_TOKENS] * width) = shared_at<uint4>(
-                        chunk + at * PIECES * 16 + staged_offset<GATED>(token, thread % PIECES * 16));
+                    put<GATED>(out + rows[at / PASS_TOKENS] * width,
+                               shared_at<uint4>(chunk + at * PIECES * 16 +
+                                                staged_offset<GATED>(token, thread % PIECES * 16)));
         }
     }
 
     DEVICE void store(const Sums &sums) const {
-        if (arguments.output == MATMUL_TO_BF16)
-            store_bf16<false>(sums);
-        else if (arguments.output == MATMUL_TO_GATED)
+        if (arguments.output == MATMUL_TO_GATED)
             store_bf16<true>(sums);
-        else if constexpr (!ROUTED)
+        else if (ROUTED || arguments.output != MATMUL_TO_FLOAT)
+            store_bf16<false>(sums);
+        else
             store_floats(sums);
     }
 };

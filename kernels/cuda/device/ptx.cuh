@@ -134,6 +134,14 @@ DEVICE void bulk_prefetch(const void *source, uint32_t bytes) {
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }
 
+// Adds eight BF16 to those in memory, and does not wait. Hopper only.
+DEVICE void add_bf16_to_memory(void *target, uint4 eight) {
+    if constexpr (HOPPER_TARGET)
+        asm volatile("red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(eight.x),
+                     "r"(eight.y), "r"(eight.z), "r"(eight.w)
+                     : "memory");
+}
+
 DEVICE void async_copy_16(uint32_t target, const void *source) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }

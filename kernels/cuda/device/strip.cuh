@@ -80,6 +80,30 @@ DEVICE void store_plain(uint8_t *matrix, weight_format format, size_t row, uint3
     }
 }
 
+DEVICE void load_residual(float (&values)[4][4], const device_residual &residual, uint32_t token,
+                          uint32_t column) {
+    size_t first = size_t(token) * residual.width + column;
+    auto load = [&](const auto *data) {
+#pragma unroll
+        for (int t = 0; t < 4; t++) load_four(values[t], data + first + 32 * t);
+    };
+    residual.is_float ? load(static_cast<const float *>(residual.data))
+                      : load(static_cast<const uint16_t *>(residual.data));
+}
+
+DEVICE void store_residual(const device_residual &residual, uint32_t token, uint32_t column,
+                           const float (&values)[4][4]) {
+    size_t four = (size_t(token) * residual.width + column) / 4;
+#pragma unroll
+    for (int t = 0; t < 4; t++) {
+        if (residual.is_float)
+            static_cast<float4 *>(residual.data)[four + 8 * t] = {values[t][0], values[t][1], values[t][2],
+                                                                  values[t][3]};
+        else
+            static_cast<uint2 *>(residual.data)[four + 8 * t] = four_to_bf16(values[t], 1);
+    }
+}
+
 DEVICE uint4 round_strip(const float (&values)[4][4], weight_format format, float factor) {
     if (format == WEIGHTS_FP8)
         return {four_to_fp8(values[0], factor), four_to_fp8(values[1], factor),
@@ -109,6 +133,19 @@ DEVICE void store_wide_line(uint8_t *lines, uint32_t block_lines, uint32_t line,
             words[t] = pack_wide(format, values[t][b] * factor, values[t][b + 2] * factor);
         *reinterpret_cast<uint4 *>(lines + line_chunk_offset(line, lane % 4 * 2 + b)) = {words[0], words[1],
                                                                                          words[2], words[3]};
+    }
+}
+
+// Reads back what store_wide_line() wrote to a tile of weights.
+DEVICE void load_bf16_line(float (&values)[4][4], const uint8_t *tile, uint32_t line) {
+    uint32_t lane = threadIdx.x % STRIP_LANES;
+#pragma unroll
+    for (int b = 0; b < 2; b++) {
+        uint4 words = __ldg(reinterpret_cast<const uint4 *>(tile + lane / 4 * BYTE_TILE_BYTES +
+                                                            line_chunk_offset(line, lane % 4 * 2 + b)));
+#pragma unroll
+        for (int t = 0; t < 4; t++)
+            values[t][b] = low_bf16((&words.x)[t]), values[t][b + 2] = high_bf16((&words.x)[t]);
     }
 }
 
@@ -179,23 +216,24 @@ DEVICE float warp_max_magnitude(float value) {
     return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(value)));
 }
 
-// Reduces a magnitude, and with SUM a sum, over the CTA, with one barrier. A kernel may call it once.
+// Reduces a magnitude, and with SUM a sum, over the CTA's first `threads`, with one barrier. Calls need
+// another between them.
 template <bool SUM>
-DEVICE void cta_max_and_sum(float &largest, float &sum) {
+DEVICE void cta_max_and_sum(float &largest, float &sum, uint32_t threads = blockDim.x) {
     __shared__ float2 partials[32];
     float2 own = {warp_max_magnitude(largest), SUM ? lanes_sum<32>(sum) : 0};
     if (lane_index() == 0) partials[threadIdx.x / 32] = own;
-    __syncthreads();
-    own = lane_index() < blockDim.x / 32 ? partials[lane_index()] : float2{0, 0};
+    named_barrier(1, threads);
+    own = lane_index() < threads / 32 ? partials[lane_index()] : float2{0, 0};
     largest = warp_max_magnitude(own.x);
     if constexpr (SUM) sum = lanes_sum<32>(own.y);
 }
 
 // Adds a token's outputs at column + 32 * t from one of our own products, which is BF16 and already scaled.
-template <int QUARTERS>
+// It takes one trip to memory for each AT_ONCE splits.
+template <uint32_t AT_ONCE, int QUARTERS>
 DEVICE void add_tiled_product(float (&values)[QUARTERS][4], const matrix_product &product, uint32_t token,
                               uint32_t column) {
-    constexpr uint32_t AT_ONCE = 4;
     const uint16_t *row =
         static_cast<const uint16_t *>(product.data) + size_t(token) * product.width + column;
 #pragma unroll 1
@@ -242,11 +280,11 @@ DEVICE void add_plain_product(float (&values)[QUARTERS][4], const matrix_product
 }
 
 // Kernels on the usual path are built with ONLY_TILED, since short code is what makes them quick.
-template <bool ONLY_TILED, int QUARTERS>
+template <bool ONLY_TILED, uint32_t AT_ONCE = 4, int QUARTERS>
 DEVICE void add_product(float (&values)[QUARTERS][4], const matrix_product &product, uint32_t token,
                         uint32_t column) {
     if (ONLY_TILED || !product.plain)
-        add_tiled_product(values, product, token, column);
+        add_tiled_product<AT_ONCE>(values, product, token, column);
     else
         add_plain_product(values, product, token, column);
 }

@@ -8,6 +8,8 @@
 static status finish_heads(lowering *self, const device_op *operation) {
     const device_model *model = self->model;
     heads_arguments arguments = {.step = model->step,
+                                 .first_token = self->first_token,
+                                 .tokens = self->shape.tokens,
                                  .product = self->product,
                                  .query_heads = operation->kind == OP_QKV ? model->shape.query_heads : 0,
                                  .bias = operation->bias,
@@ -21,7 +23,7 @@ static status finish_heads(lowering *self, const device_op *operation) {
                                  .layer = operation->layer};
     launch_site site = next_site(self, operation + 1, PREPARE);
     self->product = (matrix_product){};
-    TRY(heads_launch(&site, &arguments, self->shape.tokens));
+    TRY(heads_launch(&site, &arguments));
     if (!self->options.layer_written) return STATUS_OK;
     return cuda_status(cudaEventRecord(self->options.layer_written[operation->layer], site.stream),
                        "marking a layer");
@@ -39,7 +41,7 @@ static status attend(lowering *self, const device_op *operation) {
                         ? 0
                         : self->pool->block_bytes * 1000 / self->site.gpu.bytes_per_ns,
         .queries = self->queries,
-        .partials = model->partials};
+        .partials = self->partials};
     launch_site site = next_site(self, operation, MAIN);
     self->window = operation->window;
     return attention_launch(&site, &arguments);
@@ -59,14 +61,15 @@ static status sample(lowering *self, const device_op *operation) {
 static status all_reduce(lowering *self, const device_op *operation) {
     const device_model *model = self->model;
     matrix_product *product = &self->product;
-    if (product->plain || product->splits > 1) {
+    if (product->data != self->summed) {
         launch_site site = next_site(self, operation, MAIN);
-        TRY(product_flatten_launch(&site, product, self->shape.tokens, model->summed));
-        *product = (matrix_product){.data = model->summed, .width = product->width, .splits = 1};
+        TRY(product_flatten_launch(&site, product, self->shape.tokens, self->summed));
+        *product = (matrix_product){.data = self->summed, .width = product->width, .splits = 1};
     }
     self->site.chained = false;
-    return nccl_group_sum(&model->group, self->site.stream, product->data,
-                          (size_t)self->shape.tokens * product->width);
+    size_t count = (size_t)self->shape.tokens * product->width;
+    if (!self->sum_ended) return nccl_group_sum(&model->group, self->site.stream, product->data, count);
+    return nccl_group_sum_aside(&model->group, self->site.stream, product->data, count, self->sum_ended);
 }
 
 static status all_gather(lowering *self, const device_op *operation) {
@@ -85,13 +88,14 @@ static status all_gather(lowering *self, const device_op *operation) {
     return logits_join_launch(&site, &arguments, self->shape.outputs);
 }
 
-static status lower(lowering *self, const device_op *operation) {
+status lower_operation(lowering *self, const device_op *operation) {
     bool outputs = self->shape.outputs > 0;
     switch (operation->kind) {
         case OP_EMBED: self->embedding = (const uint16_t *)operation->weights.data; return STATUS_OK;
         case OP_QKV:
         case OP_KV: TRY(lower_product(self, operation)); return finish_heads(self, operation);
         case OP_ATTENTION: return attend(self, operation);
+        case OP_ROUTE: return lower_router(self, operation);
         case OP_EXPERT_GATE_UP: return lower_experts(self, operation);
         case OP_EXPERT_DOWN: return STATUS_OK;
         case OP_ALL_REDUCE: return all_reduce(self, operation);
@@ -114,17 +118,27 @@ static status tap_residual(lowering *self) {
 
 status forward_launch(const device_model *model, const launch_site *site, const device_pool *pool,
                       const step_shape *shape, const forward_options *options) {
-    lowering self = {.model = model, .pool = pool, .shape = *shape, .site = *site, .options = *options};
+    lowering self = {.model = model,
+                     .pool = pool,
+                     .shape = *shape,
+                     .site = *site,
+                     .options = *options,
+                     .residual = model->residual,
+                     .partials = model->partials,
+                     .summed = model->summed};
     attention_setup setup = model_attention_setup(model, &site->gpu, 0, shape->regime);
     self.queries = (attention_queries){model->queries.rows,
-                                       setup.kernel == ATTENTION_GENERAL ? NULL : model->queries.scales};
+                                       setup.kernel == ATTENTION_GENERAL ? NULL : model->queries.scales,
+                                       setup.kernel == ATTENTION_WIDE_INT8};
     if (model->shape.experts)
         CUDA_TRY(cudaMemsetAsync(model->experts.tallies, 0,
                                  model->shape.kv.layers * model_tally_bytes(model, shape->tokens),
                                  site->stream));
-    for (const device_op *each = model->ops; each < model->ops + model->shape.op_count; each++) {
+    const device_op *each = model->ops;
+    if (overlap_pays(&self)) TRY(lower_overlapped(&self, &each));
+    for (; each < model->ops + model->shape.op_count; each++) {
         if (options->rehearsal && (each->layer > 0 || each->kind == OP_LOGITS)) break;
-        if (!options->rehearsal || each->kind != OP_ALL_REDUCE) TRY(lower(&self, each));
+        if (!options->rehearsal || each->kind != OP_ALL_REDUCE) TRY(lower_operation(&self, each));
     }
     return options->taps ? tap_residual(&self) : STATUS_OK;
 }

@@ -54,6 +54,14 @@ status nccl_group_sum(const nccl_group *self, cudaStream_t stream, void *values,
         "adding up the ranks' products");
 }
 
+status nccl_group_sum_aside(const nccl_group *self, cudaStream_t stream, void *values, size_t count,
+                            cudaEvent_t ended) {
+    CUDA_TRY(cudaEventRecord(self->values_ready, stream));
+    CUDA_TRY(cudaStreamWaitEvent(self->side, self->values_ready, 0));
+    TRY(nccl_group_sum(self, self->side, values, count));
+    return cuda_status(cudaEventRecord(ended, self->side), "marking a sum");
+}
+
 status nccl_group_gather(const nccl_group *self, cudaStream_t stream, const void *own, void *all,
                          size_t own_bytes) {
     return nccl_status(nccl.ncclAllGather(own, all, own_bytes, NCCL_UINT8, self->communicator, stream),
@@ -99,6 +107,16 @@ static void *join(void *context) {
     return NULL;
 }
 
+static status open_side(nccl_group *self) {
+    int lowest, highest;
+    CUDA_TRY(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
+    CUDA_TRY(cudaStreamCreateWithPriority(&self->side, cudaStreamNonBlocking, highest));
+    for (size_t i = 0; i < COUNT_OF(self->sums_ended); i++)
+        CUDA_TRY(cudaEventCreateWithFlags(&self->sums_ended[i], cudaEventDisableTiming));
+    return cuda_status(cudaEventCreateWithFlags(&self->values_ready, cudaEventDisableTiming),
+                       "making an event");
+}
+
 status nccl_group_join(nccl_group *self, const group_id *id, const program *code, double timeout_s) {
     TRY(load_nccl());
     int gpu = 0;
@@ -122,13 +140,17 @@ status nccl_group_join(nccl_group *self, const group_id *id, const program *code
                     timeout_s);
     }
     *self = job->group;
-    status result = job->result == STATUS_OK ? STATUS_OK : fail(job->result, "%s", job->message);
+    status result = job->result == STATUS_OK ? open_side(self) : fail(job->result, "%s", job->message);
     free(job);
     return result;
 }
 
 void nccl_group_leave(nccl_group *self, bool stuck) {
     if (self->communicator) (stuck ? nccl.ncclCommAbort : nccl.ncclCommDestroy)(self->communicator);
+    if (self->side) cudaStreamDestroy(self->side);
+    cudaEvent_t events[] = {self->values_ready, self->sums_ended[0], self->sums_ended[1]};
+    for (size_t i = 0; i < COUNT_OF(events); i++)
+        if (events[i]) cudaEventDestroy(events[i]);
 }
 
 status nccl_group_check(const nccl_group *self, double waited_s) {

@@ -8,6 +8,8 @@
 typedef struct {
     struct nccl_communicator *communicator;  // NULL until joined
     double timeout_s;
+    cudaStream_t side;  // for sums that run beside other work
+    cudaEvent_t values_ready, sums_ended[2];
 } nccl_group;
 
 status nccl_group_make_id(group_id *out);
@@ -21,5 +23,8 @@ status nccl_group_check(const nccl_group *self, double waited_s);
 
 // In place, on BF16.
 status nccl_group_sum(const nccl_group *self, cudaStream_t stream, void *values, size_t count);
+// The same after what `stream` has queued so far, without holding it up. Then records one of `sums_ended`.
+status nccl_group_sum_aside(const nccl_group *self, cudaStream_t stream, void *values, size_t count,
+                            cudaEvent_t ended);
 status nccl_group_gather(const nccl_group *self, cudaStream_t stream, const void *own, void *all,
                          size_t own_bytes);

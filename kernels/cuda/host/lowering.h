@@ -10,12 +10,21 @@ typedef struct {
     step_shape shape;
     launch_site site;
     forward_options options;
-    attention_queries queries;
 
-    const uint16_t *embedding;  // not yet in the residual
-    matrix_product product;     // not yet consumed
-    uint32_t window;            // of the latest attention
+    // A pass may cover half a step. These buffers then begin at its first token.
+    uint32_t first_token;
+    device_residual residual;
+    attention_queries queries;
+    attention_partials partials;
+    uint16_t *summed;
+    cudaEvent_t sum_ended;  // NULL for a whole step, whose all-reduces are on its own stream
+
+    const uint16_t *embedding;     // not yet in the residual
+    matrix_product product;        // not yet consumed
+    matrix_product before_scores;  // what the router has counted, but left out of the residual
+    uint32_t window;               // of the latest attention
     uint32_t inputs_made;
+    uint32_t guessed_tiles;  // of the coming experts, so far
     // The latest of each kind, which the next layer can nearly always reuse.
     planned_matrix plans[OP_KIND_COUNT];
 } lowering;
@@ -30,8 +39,16 @@ static inline launch_site next_site(lowering *self, const device_op *operation, 
     return site;
 }
 
+status lower_operation(lowering *self, const device_op *operation);
+
+bool overlap_pays(const lowering *whole);
+// Lowers the layers, which start at `next`, and moves past them.
+status lower_overlapped(lowering *whole, const device_op **next);
+
 // Readies an operation's input and multiplies it, which leaves self->product.
 status lower_product(lowering *self, const device_op *operation);
+// The same for OP_ROUTE.
+status lower_router(lowering *self, const device_op *operation);
 // The same for OP_EXPERT_GATE_UP and the OP_EXPERT_DOWN after it.
 status lower_experts(lowering *self, const device_op *gate_up);
 // Brings the residual up to date. The next norm normally does that on its way.

@@ -88,6 +88,12 @@ static void place_matrix_buffers(device_model *self, arena *memory) {
                                    (size_t)self->limits.tokens *ROUND_UP(self->shape.hidden, ROW_UNIT));
 }
 
+static weight_format first_format(const program *code) {
+    for (const op *each = code->ops; each < code->ops + code->op_count; each++)
+        if (each->kind != OP_EMBED && each->kind != OP_ROUTE) return each->weights.format;
+    return WEIGHTS_BF16;
+}
+
 static void place(device_model *self, const gpu_traits *gpu, const program *code) {
     arena memory = {.base = self->memory, .alignment = DEVICE_ALIGNMENT};
     weights_place(gpu, code, &memory, self->ops);
@@ -102,7 +108,9 @@ static void place(device_model *self, const gpu_traits *gpu, const program *code
     self->step = arena_take(&memory, self->step_bytes);
     self->stamps = ARENA_ARRAY(&memory, uint64_t, model_stamp_count(self));
     self->rope = ARENA_ARRAY(&memory, float, limits->context *head_size);
-    self->residual = ARENA_ARRAY(&memory, float, tokens *ROUND_UP(code->hidden, TILE_COLUMNS));
+    self->residual = (device_residual){.is_float = first_format(code) != WEIGHTS_FP8,
+                                       .width = ROUND_UP(code->hidden, ROW_UNIT)};
+    self->residual.data = ARENA_ARRAY(&memory, float, tokens * self->residual.width);
     self->queries.rows = arena_take(&memory, tokens * code->query_heads * head_size * 2);
     self->queries.scales = ARENA_ARRAY(&memory, float, tokens * code->query_heads);
     self->partials.values =
@@ -154,7 +162,7 @@ static status check_shape(const device_model *self) {
 
 static status fill_rope_table(const device_model *self, const launch_site *site, const program *code) {
     if (!code->rope_frequencies) return STATUS_OK;
-    float *frequencies = self->residual;  // idle until the first step
+    float *frequencies = self->residual.data;  // idle until the first step
     CUDA_TRY(cudaMemcpyAsync(frequencies, code->rope_frequencies, code->kv.head_size / 2 * sizeof(float),
                              cudaMemcpyHostToDevice, site->stream));
     return rope_table_launch(site, self->rope, frequencies, code->rope_magnitude, code->kv.head_size,

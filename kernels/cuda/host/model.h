@@ -29,7 +29,8 @@ typedef struct {
     size_t weight_bytes, total_bytes;
     step_data *step;
     size_t step_bytes;
-    float *rope, *residual;
+    float *rope;
+    device_residual residual;
     uint8_t *input;
     float *token_scales[2];  // in turn, since a product's scales are read while the next input's are written
     int32_t *token_sums;

@@ -4,14 +4,15 @@
 #include "common/compute/formats.h"
 
 static size_t residual_pitch(const device_model *model) {
-    return ROUND_UP(model->shape.hidden, TILE_COLUMNS) * sizeof(float);
+    ASSERT(model->residual.is_float);
+    return model->residual.width * sizeof(float);
 }
 
 status taps_write_residual(const device_model *model, cudaStream_t stream, const float *residual,
                            uint32_t tokens) {
     size_t row_bytes = model->shape.hidden * sizeof(float);
-    CUDA_TRY(cudaMemcpy2DAsync(model->residual, residual_pitch(model), residual, row_bytes, row_bytes, tokens,
-                               cudaMemcpyHostToDevice, stream));
+    CUDA_TRY(cudaMemcpy2DAsync(model->residual.data, residual_pitch(model), residual, row_bytes, row_bytes,
+                               tokens, cudaMemcpyHostToDevice, stream));
     return cuda_status(cudaStreamSynchronize(stream), "writing the residual");
 }
 
@@ -36,8 +37,8 @@ status taps_read_input(taps *self, const device_model *model, cudaStream_t strea
 status taps_read_residual(taps *self, const device_model *model, cudaStream_t stream, uint32_t tokens) {
     size_t row_bytes = model->shape.hidden * sizeof(float);
     if (!self->residual) self->residual = memory_allocate(model->limits.tokens, row_bytes);
-    CUDA_TRY(cudaMemcpy2DAsync(self->residual, row_bytes, model->residual, residual_pitch(model), row_bytes,
-                               tokens, cudaMemcpyDeviceToHost, stream));
+    CUDA_TRY(cudaMemcpy2DAsync(self->residual, row_bytes, model->residual.data, residual_pitch(model),
+                               row_bytes, tokens, cudaMemcpyDeviceToHost, stream));
     return cuda_status(cudaStreamSynchronize(stream), "reading the residual");
 }
 

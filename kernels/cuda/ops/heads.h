@@ -10,6 +10,8 @@ extern "C" {
 
 typedef struct {
     const step_data *step;
+    uint32_t first_token;  // the step's token that is row 0 of the product and of the queries
+    uint32_t tokens;       // at least the step's, unless it is for half a step
     matrix_product product;
     uint32_t query_heads;  // in the product: 0 for OP_KV
     const float *bias, *query_gain, *key_gain, *key_equalizer;
@@ -20,7 +22,7 @@ typedef struct {
     uint32_t layer;
 } heads_arguments;
 
-status heads_launch(const launch_site *site, const heads_arguments *arguments, uint32_t tokens);
+status heads_launch(const launch_site *site, const heads_arguments *arguments);
 
 // Fills the table `rope` from frequencies in device memory.
 status rope_table_launch(const launch_site *site, float *rope, const float *frequencies, float magnitude,

@@ -13,6 +13,7 @@ enum { INPUT_MAX_COLUMNS = 32768 };
 typedef enum {
     INPUT_EMBEDDING,  // residual = embedding[token], normalised; also records the token in its slot's history
     INPUT_RESIDUAL,   // residual += product, normalised
+    INPUT_SETTLED,    // the residual as it is, normalised
     INPUT_MIXED,      // attention's partial results, merged
     INPUT_GATED,      // the product as it is
     INPUT_GATE_UP,    // silu(gate) * up of a product's pairs
@@ -21,6 +22,8 @@ typedef enum {
 typedef struct {
     input_source source;
     const step_data *step;
+    uint32_t first_token;  // the step's token that is row 0 of every buffer
+    uint32_t rows;  // at least the step's number of tokens, outputs or routes, unless it is for half a step
     bool outputs_only;  // one row for each output rather than each token
     // For the experts' down product: one row for each route, read from its place and written to it, and
     // multiplied by its weight.
@@ -29,24 +32,21 @@ typedef struct {
     const float *column_scales;      // the norm's gain times the matrix's input_scale, padded; may be NULL
     const uint32_t *column_targets;  // where each column goes in a 16-bit tiled input, padded; may be NULL
 
-    float *residual;
+    device_residual residual;
     float norm_epsilon;
-    matrix_product product;  // no splits: nothing to add
+    matrix_product product;
     const uint16_t *embedding;
     device_slots slots;  // no history: there are no slots
 
     attention_partials partials;
     uint32_t plan, head_size, kv_heads, group;
 
-    uint32_t rows_ahead;  // with many rows, each CTA asks L2 for the row this far on; 0 for none
-
     weight_format format;
     bool tiled;
     matrix_input target;
 } input_arguments;
 
-// `rows` is at least the step's number of tokens, outputs or routes.
-status input_launch(const launch_site *site, const input_arguments *arguments, uint32_t rows);
+status input_launch(const launch_site *site, const input_arguments *arguments);
 
 #ifdef __cplusplus
 }

@@ -12,6 +12,7 @@ typedef enum {
     MATMUL_TO_BF16,   // this and the next may be split along the columns
     MATMUL_TO_FLOAT,  // not for experts
     MATMUL_TO_GATED,  // BF16 silu(gate) * up of each pair of rows
+    MATMUL_ADD_BF16,  // dense FP8 on Hopper, in one split, so that each sum has one order
 } matmul_output;
 
 typedef struct {
@@ -31,6 +32,10 @@ typedef struct {
     planned_matrix next;
     uint32_t prefetch_tiles;
     uint32_t prefetch_tile_ns;  // how long memory takes to give every CTA a tile
+    // Experts cannot be known so early. Of their tall matrix, which has `guessed_row_tiles`, the first column
+    // of tiles is fetched, then the second, and so on. Their own product goes on where the one before left
+    // off.
+    uint32_t guessed_row_tiles, first_guess;
 } matmul_arguments;
 
 status matmul_launch(const launch_site *site, const matmul_arguments *arguments);

@@ -1,110 +1,137 @@
-// A CTA holds one token's row in registers, as strips, and readies it while the router's product still runs:
-// that product starts the next kernel only once the residual is complete. Then one warp picks the experts and
-// claims a place with each, and the CTA writes the row to all of them. Bound by latency for few tokens, and
-// by memory for many.
+// A CTA holds one token's row in registers, as strips, and readies it. Meanwhile its last warp picks the
+// experts and claims a place with each. Then the CTA writes the row to all of them. Bound by latency for few
+// tokens, and by memory for many.
 #include "kernels/cuda/ops/route.h"
 
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/rounding.cuh"
+#include "kernels/cuda/ops/score.h"
 
 namespace {
 
 constexpr int LANE_FOURS = MAX_EXPERTS / 128;
 
-// Floats in an order that integers keep. 0 is left for experts that are taken or do not exist.
-DEVICE uint32_t score_key(float score) {
+// A score in an order that integers keep, with its last eight bits given up to the expert's number, so that
+// no two are equal. 0 is left for experts that do not exist.
+DEVICE uint32_t score_key(float score, uint32_t expert) {
+    static_assert(MAX_EXPERTS == 256);
     uint32_t bits = __float_as_uint(score);
-    return max(bits >> 31 ? ~bits : bits | 1U << 31, 1U);
+    return (max(bits >> 31 ? ~bits : bits | 1U << 31, 256U) | 255) - expert;
 }
 
 DEVICE float key_score(uint32_t key) { return __uint_as_float(key >> 31 ? key & ~(1U << 31) : ~key); }
+DEVICE uint32_t key_expert(uint32_t key) { return ~key & 255; }
 
 DEVICE uint32_t lane_expert(int four, int b) { return 128 * four + 4 * lane_index() + b; }
 
 DEVICE void load_keys(uint32_t (&keys)[LANE_FOURS][4], const route_arguments &arguments) {
+    constexpr uint32_t AT_ONCE = 4;
     const matrix_product &scores = arguments.scores;
     const float *row = static_cast<const float *>(scores.data) + size_t(blockIdx.x) * scores.width;
 #pragma unroll
     for (int t = 0; t < LANE_FOURS; t++) {
-        float parts[MATMUL_MAX_SPLITS][4] = {};
+        float sums[4] = {};
+#pragma unroll 1
+        for (uint32_t done = 0; done < scores.splits && lane_expert(t, 0) < arguments.experts;
+             done += AT_ONCE) {
+            float parts[AT_ONCE][4] = {};
 #pragma unroll
-        for (uint32_t split = 0; split < MATMUL_MAX_SPLITS; split++)
-            if (split < scores.splits && lane_expert(t, 0) < arguments.experts)
-                load_four(parts[split], row + split * scores.split_elements + lane_expert(t, 0));
+            for (uint32_t i = 0; i < AT_ONCE; i++)
+                if (done + i < scores.splits)
+                    load_four(parts[i], row + (done + i) * scores.split_elements + lane_expert(t, 0));
 #pragma unroll
-        for (int b = 0; b < 4; b++) {
-            float sum = 0;
-#pragma unroll
-            for (const float (&part)[4] : parts) sum += part[b];
-            keys[t][b] = lane_expert(t, b) < arguments.experts ? score_key(sum) : 0;
+            for (uint32_t i = 0; i < 4 * AT_ONCE; i++) sums[i % 4] += parts[i / 4][i % 4];
         }
+#pragma unroll
+        for (int b = 0; b < 4; b++)
+            keys[t][b] = lane_expert(t, b) < arguments.experts ? score_key(sums[b], lane_expert(t, b)) : 0;
     }
 }
 
 struct Route {
-    uint32_t expert;
+    uint32_t expert, slot;  // the slot is NO_PLACE if the expert is not here
     float weight;
 };
 
 // Lane r gets the token's route r.
 DEVICE Route choose_routes(const route_arguments &arguments) {
-    uint32_t keys[LANE_FOURS][4];
+    uint32_t keys[LANE_FOURS][4], own = 0, first = 0, latest = 0;
     load_keys(keys, arguments);
-    Route own = {};
-    float largest = 0, total = 0;
+#pragma unroll 1
     for (uint32_t route = 0; route < arguments.routes.active; route++) {
-        uint32_t best = 0, expert = MAX_EXPERTS;
-        FOR_STRIP(LANE_FOURS) if (keys[t][b] > best) best = keys[t][b], expert = lane_expert(t, b);
-        uint32_t winner = __reduce_max_sync(ALL_LANES, best);
-        expert = __reduce_min_sync(ALL_LANES, best == winner ? expert : MAX_EXPERTS);
-        FOR_STRIP(LANE_FOURS) if (lane_expert(t, b) == expert) keys[t][b] = 0;
-        if (route == 0) largest = key_score(winner);
-        float weight = fast_exp2((key_score(winner) - largest) * LOG2_E);
-        total += weight;
-        if (lane_index() == route) own = {expert, weight};
+        // The least step down from the latest key. For those already taken it wraps round.
+        uint32_t gap = UINT32_MAX;
+        FOR_STRIP(LANE_FOURS) gap = min(gap, latest + ~keys[t][b]);
+        latest -= 1 + __reduce_min_sync(ALL_LANES, gap);
+        first = max(first, latest);
+        if (lane_index() == route) own = latest;
     }
-    if (!arguments.normalize) {
-        float rest = 0;
-        FOR_STRIP(LANE_FOURS) if (keys[t][b]) rest += fast_exp2((key_score(keys[t][b]) - largest) * LOG2_E);
-        total += lanes_sum<32>(rest);
-    }
-    own.weight *= fast_reciprocal(total);
-    return own;
+    auto weigh = [&](uint32_t key) {
+        return key ? fast_exp2((key_score(key) - key_score(first)) * LOG2_E) : 0;
+    };
+    float weight = weigh(own), total = weight;
+    if (!arguments.normalize) FOR_STRIP(LANE_FOURS) total += weigh(keys[t][b] < latest ? keys[t][b] : 0);
+    uint32_t expert = key_expert(own);
+    return {expert,
+            !own              ? NO_PLACE
+            : arguments.slots ? __ldg(arguments.slots + expert)
+                              : expert,
+            weight * fast_reciprocal(lanes_sum<32>(total))};
 }
+
+// By one warp of a further CTA.
+DEVICE void prefetch_experts(const route_arguments &arguments) {
+    const device_matrix &weights = arguments.weights;
+    uint32_t own = choose_routes(arguments).slot, rows = weights.rows / TILE_ROWS;
+    for (uint32_t i = blockIdx.y - 1; i < arguments.routes.active * rows; i += arguments.prefetch_ctas) {
+        uint32_t slot = __shfl_sync(ALL_LANES, own, i / rows);
+        if (slot != NO_PLACE && lane_index() == 0)
+            bulk_prefetch(matrix_tile(&weights, slot * rows + i % rows, 0),
+                          arguments.prefetch_tiles * tile_bytes(&weights));
+    }
+}
+
+struct Place {
+    uint32_t tile, line;  // the tile is NO_PLACE if there is none
+
+    DEVICE uint32_t number(const matrix_input &input) const {
+        return tile == NO_PLACE ? NO_PLACE : tile * input.tile_tokens + line;
+    }
+};
 
 // Whoever takes the first line of a further tile hands that tile out, before it waits for any other. So the
 // wait is only ever for a CTA that is running. The whole warp must call this.
-DEVICE uint32_t claim_place(const route_arguments &arguments, uint32_t slot) {
+DEVICE Place claim_place(const route_arguments &arguments, uint32_t slot) {
     constexpr uint32_t MOST_POLLS = 1 << 22;
     const device_routes &routes = arguments.routes;
-    uint32_t tile_tokens = arguments.target.tile_tokens;
+    if (gridDim.x == 1) {  // a lone token has nobody to take turns with
+        if (slot != NO_PLACE) routes.tally->tokens[slot] = 1;
+        return {slot, 0};
+    }
     uint32_t order = slot == NO_PLACE ? 0 : atomicAdd(&routes.tally->tokens[slot], 1),
-             turn = order / tile_tokens;
-    uint32_t line = order - turn * tile_tokens, tile = slot;
+             turn = order / arguments.target.tile_tokens;
+    Place place = {slot, order - turn * arguments.target.tile_tokens};
     volatile uint32_t *published = further_tile(&routes, slot, turn);
-    if (turn && line == 0) *published = arguments.held + atomicAdd(&routes.tally->tiles_added, 1);
+    if (turn && place.line == 0) *published = arguments.held + atomicAdd(&routes.tally->tiles_added, 1);
     __syncwarp();
-    for (uint32_t polls = 0; turn && (tile = *published) == 0; polls++)
+    for (uint32_t polls = 0; turn && (place.tile = *published) == 0; polls++)
         if (polls == MOST_POLLS) __trap();
-    return slot == NO_PLACE ? NO_PLACE : tile * tile_tokens + line;
+    return place;
 }
 
 DEVICE uint32_t product_row(uint32_t route) { return route * gridDim.x + blockIdx.x; }
 
-// By the first warp. Returns the lane's place.
-DEVICE uint32_t place_routes(const route_arguments &arguments) {
+// By the lane of each route.
+DEVICE void record_route(const route_arguments &arguments, const Route &route, uint32_t place, float scale,
+                         int32_t byte_sum) {
     const device_routes &routes = arguments.routes;
-    Route route = choose_routes(arguments);
-    bool real = lane_index() < routes.active;
-    uint32_t place = claim_place(arguments, !real             ? NO_PLACE
-                                            : arguments.slots ? __ldg(arguments.slots + route.expert)
-                                                              : route.expert);
-    if (!real) return NO_PLACE;
     atomicAdd(reinterpret_cast<unsigned long long *>(arguments.totals + route.expert), 1);
     routes.places[blockIdx.x * routes.active + lane_index()] = place;
     routes.weights[blockIdx.x * routes.active + lane_index()] = route.weight;
-    if (place != NO_PLACE) routes.targets[place] = product_row(lane_index());
-    return place;
+    if (place == NO_PLACE) return;
+    routes.targets[place] = product_row(lane_index());
+    arguments.target.token_scales[place] = scale;
+    arguments.target.token_sums[place] = INT4_ZERO * byte_sum;
 }
 
 DEVICE void clear_product_row(const matrix_product &product, uint32_t route) {
@@ -113,66 +140,111 @@ DEVICE void clear_product_row(const matrix_product &product, uint32_t route) {
     for (uint32_t i = threadIdx.x; i < product.width / 8; i += blockDim.x) row[i] = {};
 }
 
-DEVICE Rounding ready_row(float (&values)[4][4], const route_arguments &arguments, uint32_t column) {
-    float scales[4][4] = {};
-    if (column < arguments.columns) {
-        const float *residual =
-            arguments.residual + size_t(blockIdx.x) * ROUND_UP(arguments.columns, TILE_COLUMNS);
-#pragma unroll
-        for (int t = 0; t < 4; t++) {
-            load_four(values[t], residual + column + 32 * t);
-            load_four_constant(scales[t], arguments.column_scales + column + 32 * t);
-        }
-    }
-    float squares = sum_of_squares(values),
-          largest = ready_strip(values, scales, arguments.format, arguments.columns);
-    cta_max_and_sum<true>(largest, squares);
-    return {arguments.format, arguments.columns, largest,
-            inverse_norm(squares, arguments.columns, arguments.norm_epsilon),
-            arguments.format != WEIGHTS_BF16};
+// Brings the layer's counts into L2, so that adding to them need not wait for memory. By one warp.
+DEVICE void warm_counts(const route_arguments &arguments) {
+    for (uint32_t i = 4 * lane_index(); i < arguments.experts; i += 4 * 32)
+        have_ready(__ldcg(arguments.routes.tally->tokens + i), uint32_t(__ldcg(arguments.totals + i)));
 }
 
-__global__ void __launch_bounds__(ROUTE_MAX_COLUMNS / 16)
+// One thread's strip of the token's input.
+template <bool ADDS>
+struct RoutedStrip {
+    const route_arguments &arguments;
+    uint32_t column = strip_column(threadIdx.x);
+    float values[4][4] = {}, scales[4][4] = {}, factor = 0;
+    uint4 chunk = {};
+
+    // Before the wait.
+    DEVICE void load_scales() {
+        if (column >= arguments.weights.columns) return;
+#pragma unroll
+        for (int t = 0; t < 4; t++) load_four_constant(scales[t], arguments.column_scales + column + 32 * t);
+        have_ready(scales[0][0], scales[1][0], scales[2][0], scales[3][0]);
+    }
+
+    // Gives the token's scale.
+    DEVICE float round(uint32_t threads) {
+        const device_matrix &weights = arguments.weights;
+        if (column < weights.columns) {
+            load_residual(values, arguments.residual, blockIdx.x, column);
+            if constexpr (ADDS) {
+                add_product<true>(values, arguments.added, blockIdx.x, column);
+                store_residual(arguments.residual, blockIdx.x, column, values);
+            }
+        }
+        float squares = sum_of_squares(values),
+              largest = ready_strip(values, scales, weights.format, weights.columns);
+        cta_max_and_sum<true>(largest, squares, threads);
+        Rounding rounding(weights.format, weights.columns, largest,
+                          inverse_norm(squares, weights.columns, arguments.norm_epsilon),
+                          weights.format != WEIGHTS_BF16);
+        factor = rounding.factor;
+        chunk = round_strip(values, weights.format, factor);
+        return rounding.scale;
+    }
+
+    DEVICE void store(const Place *places) const {
+        const matrix_input &target = arguments.target;
+        const weight_format format = arguments.weights.format;
+        if (column >= ROUND_UP(arguments.weights.columns, COLUMN_UNIT)) return;
+        uint32_t block = column / TILE_COLUMNS * INPUT_BLOCKS(format), count = arguments.routes.active;
+        if (INPUT_BLOCKS(format) == 1) {
+#pragma unroll 4
+            for (uint32_t i = 0; i < count; i++)
+                if (Place place = places[i]; place.tile != NO_PLACE)
+                    store_line(input_lines(&target, place.tile, block), place.line, chunk);
+            return;
+        }
+        for (const Place *place = places; place < places + count; place++)
+            if (place->tile != NO_PLACE)
+                store_wide_line(input_lines(&target, place->tile, block), target.tile_tokens, place->line,
+                                format, values, factor);
+    }
+};
+
+__host__ __device__ inline uint32_t strip_threads(const route_arguments &arguments) {
+    return ROUND_UP(column_tile_count(arguments.weights.columns) * STRIP_LANES, 32);
+}
+
+template <bool ADDS>
+__global__ void __launch_bounds__(ADDS ? SCORE_MAX_COLUMNS / 16 + 32 : ROUTE_MAX_COLUMNS / 16)
     route_kernel(const __grid_constant__ route_arguments arguments, uint64_t *stamp) {
-    __shared__ uint2 destinations[MAX_ACTIVE_EXPERTS];  // tile and line
+    __shared__ Place places[MAX_ACTIVE_EXPERTS];
     __shared__ int32_t byte_sum;
+    __shared__ float token_scale;
     release_next_kernel();
     if (blockIdx.x >= arguments.step->token_count) return await_previous_kernel(stamp);
-    const matrix_input &target = arguments.target;
-    uint32_t column = strip_column(threadIdx.x), blocks = INPUT_BLOCKS(arguments.format), place = NO_PLACE;
+    bool chooses = threadIdx.x + 32 >= blockDim.x,
+         records = chooses && lane_index() < arguments.routes.active;
+    RoutedStrip<ADDS> strip = {arguments};
     if (threadIdx.x == 0) byte_sum = 0;
-    float values[4][4] = {};
-    Rounding rounding = ready_row(values, arguments, column);
-    uint4 chunk = round_strip(values, arguments.format, rounding.factor);
-    int32_t warp_sum = __reduce_add_sync(ALL_LANES, sum_of_bytes(chunk));
-    if (lane_index() == 0) atomicAdd(&byte_sum, warp_sum);
-
+    if (chooses && !(blockIdx.x | blockIdx.y)) warm_counts(arguments);
+    if (!blockIdx.y) strip.load_scales();
     await_previous_kernel(stamp);
-    if (threadIdx.x < 32) place = place_routes(arguments);
-    if (threadIdx.x < arguments.routes.active)
-        destinations[threadIdx.x] = {place == NO_PLACE ? NO_PLACE : place / target.tile_tokens,
-                                     place % target.tile_tokens};
+    if (blockIdx.y) return chooses ? prefetch_experts(arguments) : void();
+
+    if (threadIdx.x < strip_threads(arguments)) {
+        float scale = strip.round(strip_threads(arguments));
+        int32_t warp_sum = __reduce_add_sync(ALL_LANES, sum_of_bytes(strip.chunk));
+        if (lane_index() == 0) atomicAdd(&byte_sum, warp_sum);
+        if (threadIdx.x == 0) token_scale = scale;
+    }
+    Route route = {};
+    Place place = {};
+    if (chooses) place = claim_place(arguments, (route = choose_routes(arguments)).slot);
+    if (records) places[lane_index()] = place;
     __syncthreads();
-    if (place != NO_PLACE) {
-        target.token_scales[place] = rounding.scale;
-        target.token_sums[place] = INT4_ZERO * byte_sum;
-    }
-    bool padded = column < ROUND_UP(arguments.columns, COLUMN_UNIT);
-    for (uint32_t route = 0; route < arguments.routes.active; route++) {
-        auto [tile, line] = destinations[route];
-        uint8_t *lines = input_lines(&target, tile, column / TILE_COLUMNS * blocks);
-        if (tile == NO_PLACE)
-            clear_product_row(arguments.product, route);
-        else if (padded && blocks == 1)
-            store_line(lines, line, chunk);
-        else if (padded)
-            store_wide_line(lines, target.tile_tokens, line, arguments.format, values, rounding.factor);
-    }
+    strip.store(places);
+    if (records) record_route(arguments, route, place.number(arguments.target), token_scale, byte_sum);
+    for (uint32_t i = 0; arguments.slots && i < arguments.routes.active; i++)
+        if (places[i].tile == NO_PLACE) clear_product_row(arguments.product, i);
 }
 
 }  // namespace
 
 status route_launch(const launch_site *site, const route_arguments *arguments, uint32_t rows) {
-    return launch<route_kernel>(
-        site, {rows, ROUND_UP(column_tile_count(arguments->columns) * STRIP_LANES, 32)}, *arguments);
+    constexpr uint32_t MOST_THREADS = ROUTE_MAX_COLUMNS / 16;
+    Grid grid = {{rows, 1 + arguments->prefetch_ctas}, MIN(strip_threads(*arguments) + 32, MOST_THREADS)};
+    return arguments->added.splits ? launch<route_kernel<true>>(site, grid, *arguments)
+                                   : launch<route_kernel<false>>(site, grid, *arguments);
 }

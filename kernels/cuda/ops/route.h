@@ -12,10 +12,14 @@ enum { ROUTE_MAX_COLUMNS = 16384 };
 
 typedef struct {
     const step_data *step;
-    const float *residual, *column_scales;  // as for an input
-    uint32_t columns;
+    device_residual residual;  // these four as for an input
+    matrix_product added;      // what a score kernel left out of the residual, or none
+    const float *column_scales;
     float norm_epsilon;
-    weight_format format;
+    device_matrix weights;  // gate and up
+    // With few tokens, further CTAs repeat each one's choice, and ask L2 for this many tiles at the start of
+    // each row of tiles that its experts have.
+    uint32_t prefetch_ctas, prefetch_tiles;
     matrix_input target;
 
     matrix_product scores;  // floats, by the kernel before this one

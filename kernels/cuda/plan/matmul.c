@@ -70,9 +70,9 @@ static void complete(matmul_plan *plan, const gpu_traits *gpu, const device_matr
     plan->row_items = weights->rows / TILE_ROWS;
     uint32_t items = plan->row_items * plan->token_items * plan->splits,
              rounds = DIVIDE_UP(items, gpu->sm_count & ~1U);
-    plan->ctas = MIN(items, plan->routed ? gpu->sm_count : ROUND_UP(DIVIDE_UP(items, rounds), 2));
+    plan->ctas = MIN(items, plan->routed ? gpu->sm_count & ~1U : ROUND_UP(DIVIDE_UP(items, rounds), 2));
 
-    plan->paired = plan->tile_tokens == MATMUL_MAX_TILE_TOKENS &&
+    plan->paired = plan->tile_tokens >= MATMUL_MIN_PAIRED_TILE_TOKENS &&
                    (uint64_t)tokens * weights->columns > PAIRED_INPUT_BYTES;
 
     uint32_t depth = MATMUL_STAGE_TILES(weights->format, plan->tile_tokens),

@@ -8,7 +8,12 @@
 extern "C" {
 #endif
 
-enum { MATMUL_MIN_TILE_TOKENS = 8, MATMUL_MAX_TILE_TOKENS = 256, MATMUL_MAX_EXPERT_TILE_TOKENS = 192 };
+enum {
+    MATMUL_MIN_TILE_TOKENS = 8,
+    MATMUL_MAX_TILE_TOKENS = 256,
+    MATMUL_MAX_EXPERT_TILE_TOKENS = 192,
+    MATMUL_MIN_PAIRED_TILE_TOKENS = 160,
+};
 
 // Column tiles in a stage. Where one is quick work, two halve the cost of the barriers.
 #define MATMUL_STAGE_TILES(format, tile_tokens) ((format) == WEIGHTS_INT4 && (tile_tokens) <= 96 ? 2U : 1U)

@@ -106,6 +106,13 @@ DEVICE void bulk_prefetch(const void *source, uint32_t bytes) {
     if ((uintptr_t(source) | bytes) % 16) emulator::fault("a misaligned prefetch");
 }
 
+DEVICE void add_bf16_to_memory(void *target, uint4 eight) {
+    if (uintptr_t(target) % 16) emulator::fault("a misaligned sum");
+    uint16_t *sums = static_cast<uint16_t *>(target), added[8];
+    std::memcpy(added, &eight, sizeof added);
+    for (int i = 0; i < 8; i++) sums[i] = bf16_from_float(bf16_to_float(sums[i]) + bf16_to_float(added[i]));
+}
+
 DEVICE void async_copy_16(uint32_t target, const void *source) {
     emulator::copy_to(*emulator::self->cta, target, source, 16);
 }
