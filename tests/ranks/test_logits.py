@@ -83,6 +83,13 @@ def test_experts_are_placed_from_a_saved_scrape(make_cluster, checkpoint, unshar
     assert_close(scores(cluster.client), unsharded(cluster.model), experts=True)
 
 
+def test_a_step_long_enough_to_hide_its_sums_matches_one_rank(make_cluster, checkpoint, unsharded):
+    model, lengths = checkpoint("dense"), (1025, 1900)
+    cluster = make_cluster(model)
+    start_exact_pair(cluster, ["--tp", 2, "--step-tokens", 2048])
+    assert_close(scores(cluster.client, lengths), unsharded(model, lengths))
+
+
 def test_a_real_model_on_three_ranks_matches_one_rank(make_cluster, real_model, unsharded):
     cluster = make_cluster(real_model)
     start_exact_pair(cluster, ["--tp", 3], ["--tp", 3])
