@@ -94,9 +94,9 @@ def test_a_real_model_on_three_ranks_matches_one_rank(make_cluster, real_model, 
     cluster = make_cluster(real_model)
     start_exact_pair(cluster, ["--tp", 3], ["--tp", 3])
     lengths = (2, 9, 70)
-    assert_close(
-        scores(cluster.client, lengths), unsharded(real_model, lengths), tolerance=0.25
-    )  # of 30 layers
+    # A GPU's ranks add up BF16. In transformers, BF16 moves these logprobs by up to 0.29.
+    tolerance = 0.25 if DEVICE == "cpu" else 0.5
+    assert_close(scores(cluster.client, lengths), unsharded(real_model, lengths), tolerance=tolerance)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     assert "Paris" in cluster.client.generate(messages=question, temperature=0, max_tokens=12).text
     cluster.wait_idle()
