@@ -1,17 +1,21 @@
 #include "decode-node/speculator.h"
 
+#include <math.h>
+
 #include "common/base/numbers.h"
 #include "decode-node/request.h"
 
-// Costs are relative to a plain step, so one is timed at least this often.
-enum { PLAIN_STEP_EVERY = 64 };
+// Costs are relative to a plain step, so one is timed every so many steps: seldom, once its time is steady.
+enum { LEAST_PLAIN_INTERVAL = 4, MOST_PLAIN_INTERVAL = 64 };
+static const double STEADY_SHARE = 0.15;
 
 static const double MARGIN = 1.1;  // by which a draft must pay
 static const double PRIOR_DRAFTS = 2;
 // A step with drafts outweighs older ones quickly. Plain steps let the prior return slowly, so that a cost
 // that was measured at a bad moment does not end speculation for good.
 static const double DRAFT_MEMORY = 0.9, PLAIN_MEMORY = 0.998;
-static const double NEWEST_PLAIN_WEIGHT = 0.25;
+// Other work only ever makes a step slower, so a quick one counts for more.
+static const double SLOWER_PLAIN_WEIGHT = 0.25, QUICKER_PLAIN_WEIGHT = 0.75;
 // About how long a device idles while a result passes through the host and the next step is launched.
 static const double HOST_ROUND_TRIP_US = 100;
 // What fresh drafts would have gained, as a share of a step, where a guess at the step in flight was wrong.
@@ -93,7 +97,7 @@ status speculator_plan(speculator *self, sequence *const *sequences, uint32_t co
     if (MARGIN * cost_of_draft(self, count) * count >= 1)
         return STATUS_OK;  // not even a certain draft would pay
     TRY(self->drafter->follow(self->drafter, sequences, count));
-    if (self->plain_sequences == 0 || self->steps_since_plain >= PLAIN_STEP_EVERY) return STATUS_OK;
+    if (self->plain_sequences == 0 || self->steps_since_plain >= self->plain_interval) return STATUS_OK;
 
     double reach[SPECULATION_MAX_SEQUENCES];
     for (uint32_t i = 0; i < count; i++) reach[i] = self->drafter->foresight(self->drafter, sequences[i]);
@@ -107,20 +111,32 @@ void speculator_note_launch(speculator *self, uint32_t drafts) {
     self->steps_since_plain = drafts > 0 ? self->steps_since_plain + 1 : 0;
 }
 
+static void record_plain_step(speculator *self, uint32_t sequences, double duration_us) {
+    double change_us = duration_us - self->plain_us;
+    bool comparable = sequences == self->plain_sequences;
+    if (!comparable || fabs(change_us) > STEADY_SHARE * self->plain_us)
+        self->plain_interval = LEAST_PLAIN_INTERVAL;
+    else if (self->latest_had_drafts)
+        self->plain_interval = MIN(2 * self->plain_interval, MOST_PLAIN_INTERVAL);
+    self->plain_us += change_us * (!comparable     ? 1
+                                   : change_us > 0 ? SLOWER_PLAIN_WEIGHT
+                                                   : QUICKER_PLAIN_WEIGHT);
+    self->plain_sequences = sequences;
+}
+
 void speculator_record(speculator *self, uint32_t sequences, uint32_t drafts, int64_t duration_us) {
     if (sequences > SPECULATION_MAX_SEQUENCES) return;
     draft_cost *cost = &self->costs[batch_class(sequences)];
     bool comparable = sequences == self->plain_sequences;
+    if (drafts == 0) record_plain_step(self, sequences, (double)MAX(duration_us, 1));
+    self->latest_had_drafts = drafts > 0;
     if (drafts == 0) {
-        self->plain_us +=
-            (comparable ? NEWEST_PLAIN_WEIGHT : 1) * ((double)MAX(duration_us, 1) - self->plain_us);
-        self->plain_sequences = sequences;
         *cost = (draft_cost){cost->extra_steps * PLAIN_MEMORY, cost->drafts * PLAIN_MEMORY};
         return;
     }
     if (!comparable) return;
-    // A draft that seems to cost more than a whole step was interrupted.
-    double extra_steps = MIN(MAX(((double)duration_us / self->plain_us) - 1, 0), drafts);
+    // A draft that seems to cost more than two whole steps was interrupted.
+    double extra_steps = MIN(MAX(((double)duration_us / self->plain_us) - 1, 0), 2 * drafts);
     *cost = (draft_cost){(cost->extra_steps * DRAFT_MEMORY) + extra_steps,
                          (cost->drafts * DRAFT_MEMORY) + drafts};
 }

@@ -23,6 +23,8 @@ typedef struct {
     // The time of a step with no drafts, for the latest batch size that had one.
     double plain_us;
     uint32_t plain_sequences, steps_since_plain;
+    uint32_t plain_interval;  // the most steps with drafts before the next without
+    bool latest_had_drafts;
 } speculator;
 
 // Takes over the drafter.

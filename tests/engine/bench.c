@@ -135,8 +135,9 @@ static void add_decode_role(node *target, const bench_options *options, engine_o
     if (!options->draft_model) return;
     step_limits small = {4, 4 * DRAFT_TOKENS_PER_SEQUENCE, 4, 600};
     target->draft_device = create_device(target, 24, 1);
-    executor *drafter = simulated_executor_create(target->draft_device, ROLE_DECODE, &small,
-                                                  (step_costs){.step_us = 80, .token_us = 1});
+    executor *drafter = simulated_executor_create(
+        target->draft_device, ROLE_DECODE, &small,
+        (step_costs){.step_us = or_default(options->draft_step_us, 80), .token_us = 1});
     assert_int_equal(simulated_backend.pair(drafter, runner), STATUS_OK);
     target->draft = (draft_model){
         &simulated_backend, drafter, small, 24, BENCH_VOCABULARY, !options->drafts_pass_the_host};

@@ -69,7 +69,7 @@ typedef struct {
 typedef struct {
     bool one_engine, second_prefiller;
     uint32_t decode_pages, prefill_pages, host_pages;
-    uint32_t batch, step_tokens, shared_step_tokens, max_drafts;
+    uint32_t batch, step_tokens, shared_step_tokens, max_drafts, draft_step_us;
     bool draft_model, drafts_pass_the_host;
     double predictability;
     step_costs decode_costs;

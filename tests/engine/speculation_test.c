@@ -70,6 +70,27 @@ static void drafting_stops_where_wider_steps_cost_too_much(void **state) {
     assert_true(speed_up(options, 8) > 0.97);
 }
 
+// The first steps are slow, as they are while a draft model reads the prompt on the same GPU.
+static double duration_after_slow_start_us(bench_options options) {
+    bench *cluster = bench_create(options);
+    const call *stream = bench_call(cluster, 0, 100, 200);
+    simulated_device_slow_down(cluster->decoder->device, 2);
+    while (stream->output[0].count < 3) bench_step(cluster);
+    simulated_device_slow_down(cluster->decoder->device, 1);
+    bench_finish(cluster);
+    double duration_us = (double)cluster->now_us;
+    bench_destroy(cluster);
+    return duration_us;
+}
+
+static void drafting_stops_where_the_draft_model_is_no_faster(void **state) {
+    (void)state;
+    bench_options options = {.predictability = 0.9, .draft_model = true, .draft_step_us = 1100};
+    double plain_us = duration_after_slow_start_us(options);
+    options.max_drafts = 7;
+    assert_float_equal(duration_after_slow_start_us(options) / plain_us, 1, 0.05);
+}
+
 static void a_large_batch_has_no_drafts(void **state) {
     (void)state;
     role_counters counters = generate((bench_options){.predictability = 0.97, .max_drafts = 7}, 128).counters;
@@ -120,6 +141,7 @@ int main(void) {
         cmocka_unit_test(a_draft_model_does_not_delay_the_first_token),
         cmocka_unit_test(drafting_stops_where_drafts_are_wrong),
         cmocka_unit_test(drafting_stops_where_wider_steps_cost_too_much),
+        cmocka_unit_test(drafting_stops_where_the_draft_model_is_no_faster),
         cmocka_unit_test(rounds_do_not_wait_for_the_host),
         cmocka_unit_test(lookup_on_a_slow_device_waits_instead_of_guessing),
         cmocka_unit_test(a_large_batch_has_no_drafts),
