@@ -87,9 +87,6 @@ const kernel_case kernel_cases[] = {
 
     EACH_FORMAT(LAYERS, "layers", .features = WITH_KV_PROGRAM | WITH_GENERATED_WEIGHTS, .hidden = 192,
                 .group = 3),
-    // Enough KV, and products enough to hide behind it, that large batches run as two halves.
-    LAYERS("layers/halves/int4", INT4, .features = LARGE, .hidden = 1024, .ffn = 8192, .kv_heads = 8,
-           .group = 1, .head_size = 128, .context = 900),
     GATE_UP("8b/gate-up/int4", INT4, .features = LARGE, WIDTHS_8B),
     GATE_UP("8b/gate-up/fp8", FP8, .features = LARGE, WIDTHS_8B),
     DOWN("8b/down/int4", INT4, .features = LARGE, WIDTHS_8B),

@@ -30,7 +30,6 @@ struct executor {
     lane lanes[SHARE_LEVELS];
     const lane *lane;  // of the newest step
     cudaEvent_t lane_left;
-    side_set sides;
     fence_queue fences;
     cudaEvent_t *layer_written;
     bool layers_marked;  // by the newest step
@@ -116,7 +115,6 @@ void executor_unload(executor *self) {
     // In this order, since freeing memory waits for a collective, which may never end by itself.
     bool stuck = self->model.group.communicator && cudaStreamQuery(own_site(self)->stream) != cudaSuccess;
     for (size_t i = 0; i < SHARE_LEVELS; i++) lane_close(&self->lanes[i]);
-    side_set_close(&self->sides);
     nccl_group_leave(&self->model.group, stuck);
     // The partner's steps may still read this executor's slots, and may have been waiting for that
     // collective.
@@ -151,7 +149,6 @@ status executor_start(executor *self) {
         if (level) TRY(open_lane(self, level, share_prefill_sms(owner->gpu.sm_count, level)));
         TRY(lane_start(&self->lanes[level], &self->model, &owner->pool, &self->flights[0].buffers));
     }
-    side_set_open(&self->sides, owner->options.index, &owner->gpu, &self->model);
     return STATUS_OK;
 }
 
@@ -242,26 +239,20 @@ static status launch_step(executor *self, const step *batch) {
     own->want_logits = batch->want_logits;
     own->want_profile = batch->want_profile;
     TRY(choose_lane(self, &own->shape));
-    // A profile has one time for each operation.
-    bool undivided = self->owner->share.prefill_steps > 0 || batch->want_profile;
-    const sides *halved =
-        undivided ? NULL : side_set_divide(&self->sides, &self->owner->gpu, model, batch, &own->shape);
     TRY(upload_step(self, batch, own));
     if (own->want_profile)
         CUDA_TRY(cudaMemsetAsync(model->stamps, 0, model_stamp_count(model) * sizeof *model->stamps,
                                  own_site(self)->stream));
     if (batch->residual)
         TRY(taps_write_residual(model, own_site(self)->stream, batch->residual, own->shape.tokens));
-    cudaGraphExec_t graph = halved ? NULL : lane_find_graph(self->lane, model, &own->shape);
-    self->layers_marked = !graph && !halved;
+    cudaGraphExec_t graph = lane_find_graph(self->lane, model, &own->shape);
+    self->layers_marked = !graph;
     if (graph)
         CUDA_TRY(cudaGraphLaunch(graph, own_site(self)->stream));
     else
         TRY(forward_launch(
             model, own_site(self), &self->owner->pool, &own->shape,
-            &(forward_options){.layer_written = self->layers_marked ? self->layer_written : NULL,
-                               .taps = batch->residual ? &own->taps : NULL,
-                               .sides = halved}));
+            &(forward_options){self->layer_written, batch->residual ? &own->taps : NULL, false}));
     TRY(download_extras(self, own));
     return fences_place(&self->fences, own_site(self)->stream);
 }

@@ -7,7 +7,7 @@
 // Counts as the preparation of the attention that follows, if any does.
 static status finish_heads(lowering *self, const device_op *operation) {
     const device_model *model = self->model;
-    heads_arguments arguments = {.step = self->step,
+    heads_arguments arguments = {.step = model->step,
                                  .first_token = self->first_token,
                                  .tokens = self->shape.tokens,
                                  .product = self->product,
@@ -32,7 +32,7 @@ static status finish_heads(lowering *self, const device_op *operation) {
 static status attend(lowering *self, const device_op *operation) {
     const device_model *model = self->model;
     attention_arguments arguments = {
-        .step = self->step,
+        .step = model->step,
         .plan = model_find_window(model, operation->window),
         .setup = model_attention_setup(model, &self->site.gpu, operation->window, self->shape.regime),
         .pool = *self->pool,
@@ -49,7 +49,7 @@ static status attend(lowering *self, const device_op *operation) {
 
 static status sample(lowering *self, const device_op *operation) {
     const device_model *model = self->model;
-    sample_arguments arguments = {.step = self->step,
+    sample_arguments arguments = {.step = model->step,
                                   .logits = self->product,
                                   .edited = model->edited_logits,
                                   .vocabulary = model->shape.vocabulary,
@@ -120,7 +120,6 @@ status forward_launch(const device_model *model, const launch_site *site, const 
                       const step_shape *shape, const forward_options *options) {
     lowering self = {.model = model,
                      .pool = pool,
-                     .step = model->step,
                      .shape = *shape,
                      .site = *site,
                      .options = *options,
@@ -136,10 +135,7 @@ status forward_launch(const device_model *model, const launch_site *site, const 
                                  model->shape.kv.layers * model_tally_bytes(model, shape->tokens),
                                  site->stream));
     const device_op *each = model->ops;
-    if (options->sides)
-        TRY(lower_side_by_side(&self, &each));
-    else if (sums_can_hide(&self))
-        TRY(lower_hiding_sums(&self, &each));
+    if (overlap_pays(&self)) TRY(lower_overlapped(&self, &each));
     for (; each < model->ops + model->shape.op_count; each++) {
         if (options->rehearsal && (each->layer > 0 || each->kind == OP_LOGITS)) break;
         if (!options->rehearsal || each->kind != OP_ALL_REDUCE) TRY(lower_operation(&self, each));

@@ -7,12 +7,11 @@
 typedef struct {
     const device_model *model;
     const device_pool *pool;
-    const step_data *step;
     step_shape shape;
     launch_site site;
     forward_options options;
 
-    // A pass may cover half a step. These buffers then begin at its first token, which is this one of `step`.
+    // A pass may cover half a step. These buffers then begin at its first token.
     uint32_t first_token;
     device_residual residual;
     attention_queries queries;
@@ -42,10 +41,9 @@ static inline launch_site next_site(lowering *self, const device_op *operation, 
 
 status lower_operation(lowering *self, const device_op *operation);
 
-bool sums_can_hide(const lowering *whole);
-// These lower the layers, which start at `next`, and move past them.
-status lower_hiding_sums(lowering *whole, const device_op **next);
-status lower_side_by_side(lowering *whole, const device_op **next);
+bool overlap_pays(const lowering *whole);
+// Lowers the layers, which start at `next`, and moves past them.
+status lower_overlapped(lowering *whole, const device_op **next);
 
 // Readies an operation's input and multiplies it, which leaves self->product.
 status lower_product(lowering *self, const device_op *operation);

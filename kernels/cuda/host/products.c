@@ -130,7 +130,7 @@ static status make_input(lowering *self, const device_op *operation, const devic
                          const matmul_arguments *product) {
     const device_model *model = self->model;
     input_arguments arguments = {.source = source_of(self, like),
-                                 .step = self->step,
+                                 .step = model->step,
                                  .first_token = self->first_token,
                                  .rows = row_count(self, like) * MAX(product->routes.active, 1),
                                  .outputs_only = like->kind == OP_LOGITS,
@@ -303,7 +303,7 @@ status lower_experts(lowering *self, const device_op *gate_up) {
     // throttle.
     first.own.plan.early_stages_in_flight = first.own.plan.stages_in_flight;
     route_arguments routing = {
-        .step = self->step,
+        .step = model->step,
         .residual = self->residual,
         .added = self->before_scores,
         .column_scales = gate_up->column_scales,

@@ -2,18 +2,18 @@
 
 #include <string.h>
 
-enum { ALIGNMENT = 16, HEADERS = 3 };
+enum { ALIGNMENT = 16 };
 
 static uint32_t mask_words(const device_model *model) { return DIVIDE_UP(model->shape.vocabulary, 32); }
 
 size_t step_upload_capacity(const device_model *model, const gpu_traits *gpu) {
     const step_limits *limits = &model->limits;
-    size_t cursors = 2 * ((size_t)gpu->sm_count * ATTENTION_MAX_CTAS_PER_SM + 1);
+    size_t cursors = (size_t)gpu->sm_count * ATTENTION_MAX_CTAS_PER_SM + 1;
     size_t plan_bytes =
         limits->tokens * (sizeof(query_tile) + model->shape.kv.kv_heads) + cursors * sizeof(attention_cursor);
     size_t pages = (size_t)limits->sequences * DIVIDE_UP(limits->context, PAGE_TOKENS);
     size_t padding = ALIGNMENT * sizeof(step_data) / sizeof(void *);
-    return HEADERS * sizeof(step_data) + limits->tokens * sizeof(step_token) + pages * sizeof(uint32_t) +
+    return sizeof(step_data) + limits->tokens * sizeof(step_token) + pages * sizeof(uint32_t) +
            limits->sequences * sizeof(relayed_sequence) +
            limits->outputs * (sizeof(step_output) + mask_words(model) * sizeof(uint32_t)) +
            model->window_count * plan_bytes + padding;
@@ -115,32 +115,10 @@ static attention_plan write_plan(const device_model *model, const attention_setu
                             .split_counts = landed(model, upload, arrays.split_counts)};
 }
 
-static step half_of(const step *batch, const step_shape *shape, size_t index) {
-    uint32_t middle = shape->halves.first_sequences;
-    return (step){.sequences = batch->sequences + (index ? middle : 0),
-                  .sequence_count = index ? batch->sequence_count - middle : middle};
-}
-
-// Each has half the room for attention's partial results.
-static void write_halves(const device_model *model, const gpu_traits *gpu, const step *batch,
-                         const step_shape *shape, step_data headers[HEADERS], arena *upload) {
-    gpu_traits side = *gpu;
-    side.sm_count = shape->halves.attention_sms;
-    attention_setup setup = model_attention_setup(model, &side, 0, shape->regime);
-    setup.partial_rows /= 2;
-    uint32_t ends[] = {0, shape->halves.first_tokens, shape->tokens};
-    for (size_t i = 0; i < 2; i++) {
-        step half = half_of(batch, shape, i);
-        step_data *header = &headers[1 + i];
-        *header = (step_data){.token_count = ends[i + 1] - ends[i], .tokens = headers->tokens + ends[i]};
-        header->plans[0] = write_plan(model, &setup, &half, header->token_count, upload);
-    }
-}
-
 size_t step_write(const device_model *model, const gpu_traits *gpu, const step *batch,
                   const step_shape *shape, const step_buffers *buffers, relay_arguments *amendments) {
     arena upload = {.base = buffers->upload, .alignment = ALIGNMENT};
-    step_data *header = ARENA_ARRAY(&upload, step_data, HEADERS);
+    step_data *header = ARENA_ARRAY(&upload, step_data, 1);
     step_token *tokens = ARENA_ARRAY(&upload, step_token, shape->tokens);
     step_output *outputs = ARENA_ARRAY(&upload, step_output, shape->outputs);
     *header = (step_data){.token_count = shape->tokens,
@@ -152,14 +130,12 @@ size_t step_write(const device_model *model, const gpu_traits *gpu, const step *
     write_tokens(batch, tokens);
     amendments->tokens = landed(model, &upload, tokens);
     amendments->fed = buffers->fed;
-    for (uint32_t i = 0; i < model->window_count && !shape->halves.first_tokens; i++) {
+    for (uint32_t i = 0; i < model->window_count; i++) {
         attention_setup setup = model_attention_setup(model, gpu, model->windows[i], shape->regime);
         header->plans[i] = write_plan(model, &setup, batch, shape->tokens, &upload);
         amendments->tiles[i] = (query_tile *)header->plans[i].tiles;
         amendments->tile_counts[i] = attention_tile_count(&setup, batch);
     }
-    step first = half_of(batch, shape, 0), second = half_of(batch, shape, 1);
-    if (shape->halves.first_tokens) write_halves(model, gpu, batch, shape, header, &upload);
     // These three are measured by writing them.
     relayed_sequence *relayed = arena_take(&upload, 0);
     amendments->sequences = landed(model, &upload, relayed);
@@ -167,10 +143,7 @@ size_t step_write(const device_model *model, const gpu_traits *gpu, const step *
     upload.used += amendments->sequence_count * sizeof *relayed;
     uint32_t *pages = arena_take(&upload, 0);
     amendments->pages = header->pages = landed(model, &upload, pages);
-    size_t first_pages = write_pages(&first, pages);
-    upload.used += (first_pages + write_pages(&second, pages + first_pages)) * sizeof *pages;
-    header[1].pages = header->pages;
-    header[2].pages = header->pages + first_pages;
+    upload.used += write_pages(batch, pages) * sizeof *pages;
     uint32_t *masks = arena_take(&upload, 0);
     header->masks = landed(model, &upload, masks);
     upload.used +=

@@ -11,16 +11,9 @@ typedef struct {
     row_logprobs *logprobs;
 } step_buffers;
 
-// Each half of a step is also written as a step of its own, without outputs, at model->step[1] and [2].
-typedef struct {
-    uint32_t first_sequences, first_tokens;  // 0 for a step that runs whole
-    uint32_t attention_sms;
-} step_halves;
-
 typedef struct {
     uint32_t tokens, outputs, pages;
     attention_regime regime;
-    step_halves halves;
 } step_shape;
 
 size_t step_upload_capacity(const device_model *model, const gpu_traits *gpu);
