@@ -9,8 +9,9 @@ typedef struct drafter drafter;
 
 // The first member of each drafter's own state. It keeps what it knows of a sequence in `draft_state`.
 struct drafter {
-    // Catches up with the tokens that these sequences have gained, and moves any background work on.
-    status (*follow)(drafter *self, sequence *const *sequences, uint32_t count);
+    // Catches up with the tokens that these sequences have gained, and moves any background work on. A
+    // draft with no more than `least_chance` would not be taken.
+    status (*follow)(drafter *self, sequence *const *sequences, uint32_t count, double least_chance);
     // The chance that it knows, or rightly guesses, what a followed sequence's step in flight yields.
     double (*foresight)(const drafter *self, const sequence *source);
     // The chance that draft number `index` is then accepted, if those before it are.

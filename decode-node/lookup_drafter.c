@@ -103,8 +103,8 @@ static void follow_sequence(sequence *source) {
     state->guessed = state->matched > 0 ? guess_yield(source) : 0;
 }
 
-static status follow(drafter *self, sequence *const *sequences, uint32_t count) {
-    (void)self;
+static status follow(drafter *self, sequence *const *sequences, uint32_t count, double least_chance) {
+    (void)self, (void)least_chance;
     for (uint32_t i = 0; i < count; i++) follow_sequence(sequences[i]);
     return STATUS_OK;
 }

@@ -183,13 +183,18 @@ static bool is_busy(const model_drafter *self) {
            self->launched - self->ended + MAX_DRAFTS > DRAFT_STEPS_IN_FLIGHT;
 }
 
-static status follow(drafter *base, sequence *const *sequences, uint32_t count) {
+static double hit_rate(const draft_state *state) {
+    return (state->hits + PRIOR_TRIALS * PRIOR_CHANCE) / (state->trials + PRIOR_TRIALS);
+}
+
+// Reading along takes the device from the target, so a sequence whose drafts would not pay falls behind.
+static status follow(drafter *base, sequence *const *sequences, uint32_t count, double least_chance) {
     model_drafter *self = (model_drafter *)base;
     TRY(collect_steps(self));
     for (uint32_t i = 0; i < count; i++) follow_sequence(self, sequences[i]);
     for (uint32_t i = 0; i < count && !is_busy(self); i++) {
         draft_state *state = sequences[i]->draft_state;
-        if (!state || lag_tokens(state) <= ROUND_LAG_TOKENS) continue;
+        if (!state || lag_tokens(state) <= ROUND_LAG_TOKENS || hit_rate(state) <= least_chance) continue;
         uint32_t tokens = MIN(lag_tokens(state) - 1, self->model.limits.tokens);
         self->entries[0] =
             entry_for(sequences[i], state->launched, sequences[i]->tokens.items + state->launched, tokens);
@@ -209,7 +214,7 @@ static double chance(const drafter *base, const sequence *source, uint32_t index
     (void)index;
     const draft_state *state = source->draft_state;
     if (!state || lag_tokens(state) > ROUND_LAG_TOKENS || is_busy((const model_drafter *)base)) return 0;
-    return (state->hits + PRIOR_TRIALS * PRIOR_CHANCE) / (state->trials + PRIOR_TRIALS);
+    return hit_rate(state);
 }
 
 // Takes the tokens that the draft model lacks, up to the one that the target's step starts with. After a

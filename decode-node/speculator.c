@@ -94,9 +94,9 @@ status speculator_plan(speculator *self, sequence *const *sequences, uint32_t co
                        bool step_in_flight, draft_plan *out) {
     *out = (draft_plan){};
     if (self->max_drafts == 0 || count > SPECULATION_MAX_SEQUENCES) return STATUS_OK;
-    if (MARGIN * cost_of_draft(self, count) * count >= 1)
-        return STATUS_OK;  // not even a certain draft would pay
-    TRY(self->drafter->follow(self->drafter, sequences, count));
+    double least_chance = MARGIN * cost_of_draft(self, count) * count;
+    if (least_chance >= 1) return STATUS_OK;
+    TRY(self->drafter->follow(self->drafter, sequences, count, least_chance));
     if (self->plain_sequences == 0 || self->steps_since_plain >= self->plain_interval) return STATUS_OK;
 
     double reach[SPECULATION_MAX_SEQUENCES];

@@ -91,6 +91,24 @@ static void drafting_stops_where_the_draft_model_is_no_faster(void **state) {
     assert_float_equal(duration_after_slow_start_us(options) / plain_us, 1, 0.05);
 }
 
+// It would take the GPU from the target, which the simulated devices do not show.
+static void a_draft_model_that_does_not_pay_stops_reading_along(void **state) {
+    (void)state;
+    bench *cluster =
+        bench_create((bench_options){.draft_model = true, .max_drafts = 7, .draft_step_us = 500});
+    const call *stream = bench_call(cluster, 0, 100, 300);
+    while (stream->output[0].count < 100) bench_step(cluster);
+    uint32_t draft_steps = 0;
+    for (int64_t idle_us = 0; stream->output[0].count < 300; bench_step(cluster)) {
+        int64_t before_us = idle_us;
+        idle_us = simulated_executor_idle_us(cluster->decoder->draft.executor);
+        draft_steps += idle_us != before_us && idle_us > cluster->now_us;
+    }
+    assert_uint_in_range(draft_steps, 0, 7);  // it tries again now and then
+    bench_finish(cluster);
+    bench_destroy(cluster);
+}
+
 static void a_large_batch_has_no_drafts(void **state) {
     (void)state;
     role_counters counters = generate((bench_options){.predictability = 0.97, .max_drafts = 7}, 128).counters;
@@ -142,6 +160,7 @@ int main(void) {
         cmocka_unit_test(drafting_stops_where_drafts_are_wrong),
         cmocka_unit_test(drafting_stops_where_wider_steps_cost_too_much),
         cmocka_unit_test(drafting_stops_where_the_draft_model_is_no_faster),
+        cmocka_unit_test(a_draft_model_that_does_not_pay_stops_reading_along),
         cmocka_unit_test(rounds_do_not_wait_for_the_host),
         cmocka_unit_test(lookup_on_a_slow_device_waits_instead_of_guessing),
         cmocka_unit_test(a_large_batch_has_no_drafts),

@@ -15,6 +15,7 @@ from tests.worker.support import (
     alone,
     assert_a_hot_prefix_is_fetched,
     assert_same_under_preemption,
+    assert_same_with_drafts,
     continuation,
     metric,
     needs_exact_bits,
@@ -40,10 +41,8 @@ def test_drafts_change_no_token(make_cluster, checkpoint, tmp_path, shape, divis
     plain.close()
     for drafting in ([], ["--draft-model", write_checkpoint(tmp_path, seed=1, num_hidden_layers=1)]):
         cluster, decoder = start(*drafting)
-        assert alone(cluster.client, REQUESTS) == expected
+        assert_same_with_drafts(cluster, decoder, REQUESTS, expected)
         assert_same_under_preemption(cluster, decoder, REQUESTS, expected)
-        assert metric(decoder, "draft_tokens_total", "accepted") > 0
-        assert metric(decoder, "draft_tokens_total", "rejected") > 0
         cluster.close()
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.cluster.traffic import outcome, token_ids
-from tests.e2e.harness import BIN, DEVICE, free_address, run
+from tests.e2e.harness import BIN, DEVICE, free_address, run, wait_until
 
 ANY_PORT = ["--listen", "127.0.0.1:0"]
 # Of the tiny checkpoint: layers x KV heads x K and V x tokens x (8-bit values and a scale).
@@ -92,6 +92,23 @@ def together(client, requests):
     streams = [client.stream(**fields) for fields in requests]
     with ThreadPoolExecutor(len(streams)) as threads:
         return list(threads.map(outcome, streams))
+
+
+def repeat_until_drafts_go_both_ways(decoder, check):
+    """How many drafts there are depends on the timing of steps, so a busy machine may need more passes."""
+
+    def seen_both():
+        check()
+        return all(metric(decoder, "draft_tokens_total", result) > 0 for result in ("accepted", "rejected"))
+
+    wait_until(seen_both, "accepted and rejected drafts")
+
+
+def assert_same_with_drafts(cluster, decoder, requests, expected):
+    def check():
+        assert alone(cluster.client, requests) == expected
+
+    repeat_until_drafts_go_both_ways(decoder, check)
 
 
 def assert_same_under_preemption(cluster, decoder, requests, expected):

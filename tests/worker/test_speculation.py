@@ -14,10 +14,12 @@ from tests.worker.support import (
     PAGE_BYTES,
     alone,
     assert_same_under_preemption,
+    assert_same_with_drafts,
     continuation,
     metric,
     needs_exact_bits,
     refusal,
+    repeat_until_drafts_go_both_ways,
     start_pair,
     start_worker,
     together,
@@ -57,9 +59,8 @@ def test_drafts_change_no_token(make_cluster, tiny_model, tmp_path, plain_answer
     draft_model = write_checkpoint(tmp_path, seed=1, num_hidden_layers=1)
     drafting = ["--draft-model", draft_model] if drafter == "model" else []
     _, decoder = start_pair(cluster, decode=[*drafting, "--kv-memory", 16 * PAGE_BYTES])
-    assert alone(cluster.client, REQUESTS) == plain_answers
+    assert_same_with_drafts(cluster, decoder, REQUESTS, plain_answers)
     assert_same_under_preemption(cluster, decoder, REQUESTS, plain_answers)
-    assert metric(decoder, "draft_tokens_total", "rejected") > 0
     accepted = metric(decoder, "draft_tokens_total", "accepted")
     assert accepted == metric(decoder, "generated_tokens_total") - metric(decoder, "sequence_steps_total") > 0
 
@@ -107,13 +108,20 @@ def test_drafted_tokens_score_as_they_do_in_a_prompt(make_cluster, tiny_model, d
             (each["token_ids"], each["logprobs"]["token_logprobs"]) for each in response.json()["choices"]
         ]
 
-    for n in (1, 3):
-        fields = {"max_tokens": 200, "temperature": 0.9, "seed": n, "n": n, "ignore_eos": True} | FEW_TOKENS
-        for generated, logprobs in scores(prompt=[70], **fields):
-            ((_, rescored),) = scores(prompt=[70, *generated], echo=True, max_tokens=0)
-            assert logprobs == pytest.approx(rescored[1:], abs=0.15)
-    assert metric(decoder, "draft_tokens_total", "accepted") > 0
-    assert metric(decoder, "draft_tokens_total", "rejected") > 0
+    def check():
+        for n in (1, 3):
+            fields = {
+                "max_tokens": 200,
+                "temperature": 0.9,
+                "seed": n,
+                "n": n,
+                "ignore_eos": True,
+            } | FEW_TOKENS
+            for generated, logprobs in scores(prompt=[70], **fields):
+                ((_, rescored),) = scores(prompt=[70, *generated], echo=True, max_tokens=0)
+                assert logprobs == pytest.approx(rescored[1:], abs=0.15)
+
+    repeat_until_drafts_go_both_ways(decoder, check)
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
