@@ -39,6 +39,10 @@ static inline launch_site next_site(lowering *self, const device_op *operation, 
     return site;
 }
 
+static inline bool precedes(const lowering *self, const device_op *operation, op_kind kind) {
+    return operation + 1 < self->model->ops + self->model->shape.op_count && operation[1].kind == kind;
+}
+
 status lower_operation(lowering *self, const device_op *operation);
 
 bool overlap_pays(const lowering *whole);
