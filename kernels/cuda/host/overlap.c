@@ -8,7 +8,7 @@ enum { LEAST_TOKENS = 1024 };
 bool overlap_pays(const lowering *whole) {
     const program *code = &whole->model->shape;
     return code->ranks > 1 && !code->experts && whole->options.layer_written && !whole->options.taps &&
-           whole->shape.tokens >= LEAST_TOKENS;
+           whole->shape.tokens >= LEAST_TOKENS && whole->site.gpu.sm_count >= 2 * COLLECTIVE_SMS;
 }
 
 static lowering take_half(const lowering *whole, uint32_t first_token, uint32_t end_token,
