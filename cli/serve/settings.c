@@ -122,6 +122,10 @@ static status copy_flags_to_environment(option *table, option_value *values, int
     TRY(parse(&group, 1, argc, argv));
     for (size_t i = 0; table[i].name; i++) {
         if (table[i].kind == OPTION_FLAG) values[i].text = values[i].flag ? "true" : "false";
+        // An empty variable counts as unset, so `--api-keys-file "$TYPO"` would turn the keys off.
+        if (values[i].text && !*values[i].text)
+            return fail(STATUS_INVALID_ARGUMENT, "--%s is empty; give it a value, or leave it out",
+                        table[i].name);
         set_variable(table[i].name, values[i].text);
     }
     for (size_t i = 0; i < COUNT_OF(withheld_options); i++) set_variable(withheld_options[i], NULL);

@@ -125,6 +125,8 @@ def test_a_port_in_use_ends_it_with_the_cause(tiny):
         (["--kv", "3bit"], "--kv takes"),
         (["--decode", "100"], "at most 64 workers"),
         (["--model", "/no/such/folder"], "/no/such/folder"),
+        (["--model", ""], "--model is empty"),
+        (["--api-keys-file="], "--api-keys-file is empty"),
         (["--max-batch", "99999"], "--max-batch is"),
     ],
 )
