@@ -78,5 +78,8 @@ static status dispatch(int argc, char **argv) {
 
 int main(int argc, char **argv) {
     log_configure("baton", LOG_INFO);
-    return options_exit_code(dispatch(argc, argv));
+    status result = dispatch(argc, argv);
+    if (result == STATUS_OK && (fflush(stdout) != 0 || ferror(stdout)))
+        result = fail(STATUS_DATA_LOSS, "cannot write all of the standard output; is its disk full?");
+    return options_exit_code(result);
 }

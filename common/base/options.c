@@ -12,6 +12,9 @@
 
 enum { NAME_BYTES = 64 };
 
+// Tells the STATUS_CANCELLED of --help from that of a call which a server or a proxy cancelled.
+static bool has_printed_help;
+
 static void variable_name(const option *entry, char name[NAME_BYTES]) {
     snprintf(name, NAME_BYTES, "BATON_%s", entry->name);
     for (char *at = name; *at; at++) *at = (char)(*at == '-' ? '_' : toupper((unsigned char)*at));
@@ -131,6 +134,7 @@ status options_parse(const command_line *command, int argc, char **argv, size_t 
     for (int at = 1; at < argc; at++) {
         if (!flags_ended && (strcmp(argv[at], "--help") == 0 || strcmp(argv[at], "-h") == 0)) {
             print_help(command);
+            has_printed_help = true;
             return STATUS_CANCELLED;
         }
         if (flags_ended || strncmp(argv[at], "--", 2) != 0) {
@@ -158,7 +162,7 @@ status options_check_ranges(const option_range *ranges, size_t count) {
 }
 
 int options_exit_code(status result) {
-    if (result == STATUS_OK || result == STATUS_CANCELLED) return EXIT_SUCCESS;
+    if (result == STATUS_OK || has_printed_help) return EXIT_SUCCESS;
     log_error("%s", status_message());
     return EXIT_FAILURE;
 }

@@ -51,5 +51,5 @@ typedef struct {
 // Fails for the first value that is out of its range.
 status options_check_ranges(const option_range *ranges, size_t count);
 
-// What `main` returns for a result: logs a failure, and treats STATUS_CANCELLED as success.
+// What `main` returns for a result: logs a failure, and treats --help as success.
 int options_exit_code(status result);

@@ -3,13 +3,15 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
+import grpc
 import pytest
 
 from tests.api.support import busy, start_parrot
-from tests.e2e.harness import BIN, DEADLINE_S, environment, free_address, run, wait_until
+from tests.e2e.harness import BIN, DEADLINE_S, Cluster, environment, free_address, run, wait_until
 from tests.support.checkpoints import write_checkpoint
 
 
@@ -36,6 +38,30 @@ def test_generate_names_what_is_wrong(parrot):
         assert (result.returncode, result.stdout) == (1, "") and words in result.stderr
     address = free_address()
     assert address in run("baton", "generate", "--router", address, "a", check=False).stderr
+
+
+def test_a_call_that_the_server_cancels_is_a_failure() -> None:
+    def cancel(_request: bytes, context: grpc.ServicerContext) -> None:
+        context.abort(grpc.StatusCode.CANCELLED, "the gateway gave up")
+
+    server, address = grpc.server(ThreadPoolExecutor(1)), free_address()
+    methods = {"Generate": grpc.unary_stream_rpc_method_handler(cancel)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("baton.v1.Inference", methods)])
+    server.add_insecure_port(address)
+    server.start()
+    result = run("baton", "generate", "--router", address, "a", check=False)
+    server.stop(None).wait()
+    assert result.returncode == 1 and "the gateway gave up" in result.stderr
+
+
+@pytest.mark.parametrize("words", [["status", "--json"], ["bench", "serve", "--output-tokens=2"], ["chat"]])
+def test_output_that_cannot_be_written_is_a_failure(parrot: Cluster, words: list[str]) -> None:
+    command = [BIN / "baton", *words, "--router", parrot.router.grpc]
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(
+            command, input=b"Hi", stdout=full, stderr=subprocess.PIPE, env=environment(), timeout=DEADLINE_S
+        )
+    assert result.returncode == 1 and b"standard output" in result.stderr
 
 
 def test_a_model_without_a_tokenizer_takes_and_gives_ids(ids_only):
