@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "common/base/buffer.h"
 #include "common/base/clock.h"
+#include "common/base/files.h"
 #include "common/base/numbers.h"
 #include "common/text/json_fields.h"
 
@@ -82,7 +83,8 @@ static status check_settings(const bench_settings *self) {
     if (self->series.concurrencies && (self->find_goodput || self->run.load.concurrency))
         return fail(STATUS_INVALID_ARGUMENT,
                     "--sweep sets the concurrency: leave out --concurrency and --find-goodput");
-    return workload_check(shape);
+    TRY(workload_check(shape));
+    return self->series.save_path ? file_check_replaceable(self->series.save_path) : STATUS_OK;
 }
 
 static status take_model_limits(void *context, const ProtobufCMessage *response) {

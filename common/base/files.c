@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -39,13 +40,33 @@ status file_create_parents(const char *path) {
     return STATUS_OK;
 }
 
-status file_replace(const char *path, const void *bytes, size_t length) {
+// Opens a new file beside `target`, which is what `path` links to: a rename would replace the link itself.
+static status open_draft(const char *path, file_path *target, file_path *draft, FILE **file) {
+    struct stat facts;
+    if (stat(path, &facts) == 0 && !S_ISREG(facts.st_mode))
+        return fail(STATUS_INVALID_ARGUMENT, "cannot write %s: it is not a regular file", path);
     TRY(file_create_parents(path));
-    file_path draft = path_format("%s.%d.%lld", path, getpid(), (long long)clock_now_us());
-    FILE *file = fopen(draft.text, "wxe");
-    if (!file) return fail(STATUS_PERMISSION_DENIED, "cannot write %s: %m", path);
+    if (!realpath(path, target->text)) *target = path_format("%s", path);
+    *draft = path_format("%s.%d.%lld", target->text, getpid(), (long long)clock_now_us());
+    *file = fopen(draft->text, "wxe");
+    return *file ? STATUS_OK : fail(STATUS_PERMISSION_DENIED, "cannot write %s: %m", path);
+}
+
+status file_check_replaceable(const char *path) {
+    file_path target, draft;
+    FILE *file;
+    TRY(open_draft(path, &target, &draft, &file));
+    fclose(file);
+    unlink(draft.text);
+    return STATUS_OK;
+}
+
+status file_replace(const char *path, const void *bytes, size_t length) {
+    file_path target, draft;
+    FILE *file;
+    TRY(open_draft(path, &target, &draft, &file));
     bool written = fwrite(bytes, 1, length, file) == length;
-    if (fclose(file) == 0 && written && rename(draft.text, path) == 0) return STATUS_OK;
+    if (fclose(file) == 0 && written && rename(draft.text, target.text) == 0) return STATUS_OK;
     status result = fail(STATUS_RESOURCE_EXHAUSTED, "cannot write %s: %m", path);
     unlink(draft.text);
     return result;

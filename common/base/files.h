@@ -22,6 +22,8 @@ bool folder_exists(const char *path);
 status file_create_parents(const char *path);
 // Writes a whole file and its parents. Readers see the old content or the new, never a part.
 status file_replace(const char *path, const void *bytes, size_t length);
+// Fails as file_replace() would, before long work is spent on the content. It creates the parents.
+status file_check_replaceable(const char *path);
 
 typedef struct {
     const uint8_t *bytes;  // NULL if the file is empty

@@ -1,6 +1,7 @@
 """`baton generate`, `baton chat` and `baton bench serve`."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -197,6 +198,24 @@ def test_bench_abandons_and_saves_each_run_that_has_missed(make_cluster, byte_mo
     assert [each["rate"] for each in runs[:3]] == [1000, 800, 640]
     assert all(each["abandoned"] and not each["failed"] for each in runs)
     wait_until(lambda: not busy(cluster), "the server to drop the requests")
+
+
+def test_bench_saves_through_a_link(ids_only: Cluster, tmp_path: Path) -> None:
+    (tmp_path / "saved").write_text("old")
+    (tmp_path / "link").symlink_to("saved")
+    report = bench(ids_only, "--output-tokens", 2, "--save", tmp_path / "link")
+    assert json.loads((tmp_path / "saved").read_text()) == report
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["link", "saved"]
+
+
+@pytest.mark.parametrize("name", ["pipe", ".", "pipe/saved"])
+def test_bench_refuses_a_bad_place_to_save_before_it_runs(tmp_path: Path, name: str) -> None:
+    os.mkfifo(tmp_path / "pipe")
+    result = run(
+        "baton", "bench", "serve", "--router", free_address(), "--save", tmp_path / name, check=False
+    )
+    assert result.returncode == 1 and str(tmp_path) in result.stderr
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_saved_sweeps_are_plotted(ids_only, tmp_path):
