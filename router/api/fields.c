@@ -5,7 +5,7 @@
 #include <string.h>
 
 status field_parse(const char *name, const char *text, size_t length, json_t **out) {
-    return json_parse(name, text, length, JSON_ALLOW_NUL | JSON_DECODE_ANY, out);
+    return json_parse(name, text, length, JSON_ALLOW_NUL | JSON_DECODE_ANY | JSON_WIDE_INT_AS_REAL, out);
 }
 
 status field_read_flag(const json_t *fields, const char *name, bool *out) {

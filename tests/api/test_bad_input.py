@@ -8,8 +8,8 @@ import grpc
 import pytest
 import requests
 
-from tests.api.support import MODEL_NAME, ask, post
-from tests.e2e.harness import DEADLINE_S
+from tests.api.support import MODEL_NAME, ask, post, tokenize
+from tests.e2e.harness import DEADLINE_S, Cluster
 
 CONTEXT = 131072
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -61,6 +61,7 @@ HTTP_ONLY = [
     ({"prompt": ["a"] * 2049}, ["prompt", "2048"]),
     ({"temperature": "hot"}, ["temperature", "number"]),
     ({"max_tokens": 1.5}, ["max_tokens", "integer"]),
+    ({"seed": 2**63}, ["seed", str(2**63 - 1)]),
     ({"stream": "yes"}, ["stream", "true or false"]),
     ({"stop": [1]}, ["stop", "string"]),
     ({"logprobs": 21}, ["logprobs", "20"]),
@@ -166,6 +167,16 @@ def test_harmless_fields_are_ignored(parrot):
     assert post(parrot, "/v1/completions", prompt="a", max_tokens=2.0, stop="", tools=[], **harmless).ok
 
 
+def test_an_integer_beyond_64_bits_spoils_nothing_else(parrot: Cluster) -> None:
+    wide = 2**64 - 1
+    schema = {"title": f'\\" {wide}', "minimum": -wide, "maximum": wide, "enum": [7, -(2**63), 1.5e300]}
+    tool = {"type": "function", "function": {"name": "now", "parameters": schema}}
+    prompt = post(parrot, "/detokenize", tokens=tokenize(parrot, messages=HELLO, tools=[tool])).json()[
+        "prompt"
+    ]
+    assert json.dumps(schema | {"minimum": float(-wide), "maximum": float(wide)}) in prompt
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
@@ -174,6 +185,8 @@ def test_harmless_fields_are_ignored(parrot):
         (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "\\ud800"}', "not valid JSON"),
         (b'{"prompt": "\xff"}', "UTF-8"),
+        (b'{"prompt": "a", "seed": ' + b"9" * 400 + b"}", "overflow"),
+        (b'{"seed": 99999999999999999999, "prompt": "\\', "not valid JSON"),
         (b"[]", "JSON object"),
         (b"[" * 100000, "2048"),
         (b"[" + b"0," * 3000000 + b"0]", "2097152"),

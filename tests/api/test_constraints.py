@@ -27,6 +27,7 @@ SCHEMAS = [
     {"type": "object"},
     {"enum": ["red", "緑", 'a "quote"', 3, None, [1]]},
     {"type": "integer", "minimum": -20, "exclusiveMaximum": 315},
+    {"type": "integer", "minimum": 0, "maximum": 2**64 - 1},
     {"type": "string", "minLength": 2, "maxLength": 5},
     {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
     {"type": "string", "format": "date"},
