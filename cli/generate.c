@@ -100,9 +100,6 @@ status command_generate(int argc, char **argv) {
 
     buffer prompt = {};
     status code = buffer_read_text_file(&prompt, "/dev/stdin", PROMPT_LIMIT_BYTES);
-    if (code == STATUS_OK && strlen(prompt.bytes) != prompt.length)
-        code =
-            fail(STATUS_INVALID_ARGUMENT, "standard input holds a NUL byte; the prompt must be UTF-8 text");
     if (code == STATUS_OK) code = generate(&client, &sampling, &state, prompt.bytes);
     buffer_free(&prompt);
     return code;

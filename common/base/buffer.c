@@ -56,7 +56,7 @@ status buffer_read_text_file(buffer *self, const char *path, size_t limit_bytes)
     FILE *file = fopen(path, "rbe");
     if (!file) return read_failure(path);
     char block[1 << 16];
-    size_t total = 0;
+    size_t start = self->length, total = 0;
     do {
         size_t length = fread(block, 1, sizeof block, file);
         size_t mark = total == 0 && length >= 3 && memcmp(block, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
@@ -67,5 +67,9 @@ status buffer_read_text_file(buffer *self, const char *path, size_t limit_bytes)
     fclose(file);
     if (total > limit_bytes)
         return fail(STATUS_INVALID_ARGUMENT, "%s is larger than the limit of %zu bytes", path, limit_bytes);
+    // Callers would take a NUL for the end of the text.
+    if (result == STATUS_OK && memchr(self->bytes + start, '\0', self->length - start))
+        return fail(STATUS_INVALID_ARGUMENT,
+                    "%s holds a NUL byte, as UTF-16 and binary files do; save it as UTF-8 text", path);
     return result;
 }

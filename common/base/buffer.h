@@ -17,5 +17,5 @@ void buffer_format(buffer *self, const char *format, ...) __attribute__((format(
 void buffer_truncate(buffer *self, size_t length);
 void buffer_free(buffer *self);
 
-// Appends a text file, less any UTF-8 byte order mark. A file over `limit_bytes` is refused.
+// Appends a text file, less any UTF-8 byte order mark. One over `limit_bytes` or with a NUL is refused.
 status buffer_read_text_file(buffer *self, const char *path, size_t limit_bytes);

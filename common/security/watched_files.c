@@ -7,10 +7,7 @@
 enum { FILE_LIMIT_BYTES = 4 << 20 };
 
 static status read_text(const char *path, buffer *texts) {
-    size_t start = texts->length;
     TRY(buffer_read_text_file(texts, path, FILE_LIMIT_BYTES));
-    if (strlen(texts->bytes + start) != texts->length - start)
-        return fail(STATUS_INVALID_ARGUMENT, "%s is not plain text; save it as UTF-8, and keys as PEM", path);
     buffer_append(texts, "", 1);
     return STATUS_OK;
 }

@@ -127,6 +127,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, lines):
     [
         ("", [], "holds no requests"),
         ("a,b,c\n", [], "line 1: "),
+        ('{"timestamp": 0, "input_length": 5, "output_length": 1}\n\0\n{', [], "save it as UTF-8"),
         ('\n{"timestamp": 0, "input_length": 5}', [], "line 2: Object item not found: output_length"),
         ('{"timestamp": 0, "input_length": -5, "output_length": 1}', [], "lengths must be"),
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,374\n", [], "line 2: expected a row"),
