@@ -16,6 +16,7 @@
 
 #define HELP \
     "/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C stops an answer. End a line with \\ to go on."
+#define BLANKS " \t\n"
 
 // Lines that arrive this close together were pasted, and make one message.
 enum { PASTE_GAP_MS = 20 };
@@ -160,6 +161,17 @@ static status take_turn(chat_session *session, const char *question) {
     return interrupted ? STATUS_OK : code;
 }
 
+// Returns whether the line ends in a backslash, which is left out, as is a script's byte order mark. So are
+// NUL bytes, which would end the message.
+static bool append_line(buffer *message, const char *line, size_t length) {
+    size_t start = strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0 ? strlen(BYTE_ORDER_MARK) : 0;
+    while (length > start && (line[length - 1] == '\n' || line[length - 1] == '\r')) length--;
+    bool is_continued = length > start && line[length - 1] == '\\';
+    for (size_t i = start; i < length - is_continued; i++)
+        if (line[i]) buffer_append(message, &line[i], 1);
+    return is_continued;
+}
+
 // False at the end of input. Ctrl-C gives an empty message.
 static bool read_message(const chat_session *session, buffer *message) {
     if (session->is_terminal) {
@@ -170,11 +182,10 @@ static bool read_message(const chat_session *session, buffer *message) {
     buffer_append_text(message, "");
     char *line = NULL;
     size_t capacity = 0, line_count = 0;
-    for (bool goes_on = true; goes_on && getline(&line, &capacity, stdin) >= 0; line_count++) {
-        size_t length = strcspn(line, "\r\n");
-        bool is_continued = length && line[length - 1] == '\\';
+    ssize_t length;
+    for (bool goes_on = true; goes_on && (length = getline(&line, &capacity, stdin)) >= 0; line_count++) {
         if (line_count) buffer_append_text(message, "\n");
-        buffer_append(message, line, length - is_continued);
+        bool is_continued = append_line(message, line, (size_t)length);
         goes_on = is_continued || (session->is_terminal &&
                                    poll(&(struct pollfd){STDIN_FILENO, POLLIN, 0}, 1, PASTE_GAP_MS) > 0);
     }
@@ -186,16 +197,24 @@ static bool read_message(const chat_session *session, buffer *message) {
     return true;
 }
 
+// Whether the message is `word`, give or take white space.
+static bool says(const buffer *message, const char *word) {
+    const char *rest = message->bytes + strspn(message->bytes, BLANKS);
+    if (strncmp(rest, word, strlen(word)) != 0) return false;
+    rest += strlen(word);
+    return !rest[strspn(rest, BLANKS)];
+}
+
 static status converse(chat_session *session) {
     size_t kept = session->history.count;
     buffer message = {};
     status code = STATUS_OK;
-    while (code == STATUS_OK && read_message(session, &message) && strcmp(message.bytes, "/exit") != 0) {
-        if (strcmp(message.bytes, "/clear") == 0)
+    while (code == STATUS_OK && read_message(session, &message) && !says(&message, "/exit")) {
+        if (says(&message, "/clear"))
             forget_messages(session, kept, session->history.count - kept);
-        else if (strcmp(message.bytes, "/help") == 0)
+        else if (says(&message, "/help"))
             note(session, HELP);
-        else if (message.length)
+        else if (!says(&message, ""))
             code = take_turn(session, message.bytes);
         // A person can try again; a script needs the failure.
         if (code != STATUS_OK && session->is_terminal) {

@@ -59,7 +59,7 @@ status buffer_read_text_file(buffer *self, const char *path, size_t limit_bytes)
     size_t start = self->length, total = 0;
     do {
         size_t length = fread(block, 1, sizeof block, file);
-        size_t mark = total == 0 && length >= 3 && memcmp(block, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+        size_t mark = total == 0 && length >= 3 && memcmp(block, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0;
         buffer_append(self, block + mark, length - mark);
         total += length;
     } while (total <= limit_bytes && !feof(file) && !ferror(file));

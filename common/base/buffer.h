@@ -5,6 +5,8 @@
 
 #include "common/base/status.h"
 
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"  // in UTF-8
+
 typedef struct {
     char *bytes;
     size_t length, capacity;

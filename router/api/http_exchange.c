@@ -9,7 +9,6 @@
 #include "router/api/fields.h"
 
 #define JSON_TYPE "application/json"
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 enum { PIPELINED_LIMIT_BYTES = 64 << 10, HTTP_UNAUTHORIZED = 401, HTTP_TOO_MANY_REQUESTS = 429 };
 

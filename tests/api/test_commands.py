@@ -79,6 +79,13 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(parrot):
     assert result.stderr.count("TTFT") == 3 and "tokens/s" in result.stderr
 
 
+def test_chat_reads_a_script_however_it_was_saved(parrot: Cluster) -> None:
+    lines = "\ufeffone\r\n \t\r\n/clear \r\nt\rw\0o\r\n /exit\r\nthree\r\n"
+    assert (
+        run("baton", "chat", "--router", parrot.router.grpc, "--seed", 6, input=lines).stdout == "one\ntwo\n"
+    )
+
+
 def bench_command(cluster, over_http):
     target = (
         ["--url", cluster.router.url, "--vocabulary", "259"]
