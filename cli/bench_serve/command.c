@@ -78,8 +78,15 @@ static status check_settings(const bench_settings *self) {
         {"attainment", self->series.attainment_percent, 50, 100},
         {"search-step", self->series.step, 1.05, 100},
         {"time-limit", self->series.time_limit_s, 0, 1e6},
+        {"ttft-limit", self->run.limits.first_token_ms, 0, 1e9},
+        {"tpot-limit", self->run.limits.per_token_ms, 0, 1e9},
+        {"tolerance", self->tolerance_percent, 0, 1e9},
     };
     TRY(options_check_ranges(ranges, COUNT_OF(ranges)));
+    const client_credentials *credentials = &self->run.target.client.credentials;
+    if (self->run.target.url && (credentials->tls || credentials->tls_ca_file))
+        return fail(STATUS_INVALID_ARGUMENT,
+                    "--url sends plain HTTP, the API key included; use --router for TLS");
     if (self->series.concurrencies && (self->find_goodput || self->run.load.concurrency))
         return fail(STATUS_INVALID_ARGUMENT,
                     "--sweep sets the concurrency: leave out --concurrency and --find-goodput");

@@ -155,8 +155,8 @@ status options_parse(const command_line *command, int argc, char **argv, size_t 
 status options_check_ranges(const option_range *ranges, size_t count) {
     for (const option_range *each = ranges; each < ranges + count; each++) {
         if (each->value >= each->least && each->value <= each->most) continue;
-        return fail(STATUS_INVALID_ARGUMENT, "--%s must be from %.10g to %.10g", each->name, each->least,
-                    each->most);
+        return fail(STATUS_INVALID_ARGUMENT, "--%s is %.10g, but must be from %.10g to %.10g", each->name,
+                    each->value, each->least, each->most);
     }
     return STATUS_OK;
 }

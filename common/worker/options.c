@@ -52,20 +52,18 @@ const option decode_option_table[] = {
     {},
 };
 
-static status check_at_most(const char *flag, double value, double most) {
-    if (value >= 0 && value <= most) return STATUS_OK;
-    return fail(STATUS_INVALID_ARGUMENT, "--%s is %g, but must be from 0 to %g", flag, value, most);
-}
-
 static status check_options(worker_options *self) {
     TRY(seat_find(&self->ranks, &self->seat));
     if (!self->listen && self->seat.rank == 0)
         return fail(STATUS_INVALID_ARGUMENT, "give --listen HOST:PORT, such as 127.0.0.1:50061");
-    TRY(check_at_most("memory-share", self->memory_share, 1));
-    TRY(check_at_most("drain-timeout", self->drain_timeout_s, DRAIN_TIMEOUT_LIMIT_S));
-    TRY(check_at_most("step-tokens", self->step_tokens, STEP_TOKENS_LIMIT));
-    TRY(check_at_most("max-batch", self->max_batch, BATCH_LIMIT));
-    return check_at_most("max-drafts", self->max_drafts, MAX_DRAFTS);
+    const option_range ranges[] = {
+        {"memory-share", self->memory_share, 0, 1},
+        {"drain-timeout", self->drain_timeout_s, 0, DRAIN_TIMEOUT_LIMIT_S},
+        {"step-tokens", self->step_tokens, 0, STEP_TOKENS_LIMIT},
+        {"max-batch", self->max_batch, 0, BATCH_LIMIT},
+        {"max-drafts", self->max_drafts, 0, MAX_DRAFTS},
+    };
+    return options_check_ranges(ranges, COUNT_OF(ranges));
 }
 
 status worker_options_parse(const role_class *const roles[ROLE_COUNT], int argc, char **argv,

@@ -11,7 +11,7 @@
 #include "router/shell/pool.h"
 #include "router/shell/telemetry.h"
 
-enum { DRAIN_POLL_US = 10 * 1000 };
+enum { DRAIN_POLL_US = 10 * 1000, LONGEST_WAIT_S = 1000 * 1000 * 1000 };
 
 static const int stop_signals[] = {SIGTERM, SIGINT};
 
@@ -157,9 +157,12 @@ static void stop(service *self) {
 }
 
 status router_serve(const router_settings *settings) {
-    if (!(settings->limits.max_queue_wait_s > 0)) {
-        return fail(STATUS_INVALID_ARGUMENT, "--max-queue-wait must be above 0");
-    }
+    const option_range ranges[] = {
+        {"max-queue-wait", settings->limits.max_queue_wait_s, 1e-3, LONGEST_WAIT_S},
+        {"failover-wait", settings->limits.failover_wait_s, 0, LONGEST_WAIT_S},
+        {"drain-timeout", settings->drain_timeout_s, 0, LONGEST_WAIT_S},
+    };
+    TRY(options_check_ranges(ranges, COUNT_OF(ranges)));
     signal(SIGPIPE, SIG_IGN);
     service self = {.settings = settings, .loop = event_base_new()};
     status result = start(&self);

@@ -245,6 +245,8 @@ def test_saved_sweeps_are_plotted(ids_only, tmp_path):
         (["--sweep", "1", "--concurrency", 2], "leave out --concurrency"),
         (["--find-goodput", "--rate", 1000, "--ttft-limit", 1e-3, "--time-limit", 1e-6], "start lower"),
         (["--find-goodput", "--search-step", 1], "--search-step"),
+        (["--ttft-limit", -1], "--ttft-limit is -1"),
+        (["--url", f"http://{free_address()}", "--tls"], "plain HTTP"),
         (["--find-goodput", "--rate", 5], "needs --ttft-limit"),
         (["--find-goodput", "--rate", 1000, "--ttft-limit", 1e-3], "raise them"),
         (["--find-goodput", "--rate", 1000, "--ttft-limit", 1e6], "start higher"),

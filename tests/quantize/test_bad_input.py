@@ -69,7 +69,7 @@ def test_a_wider_model_wants_more_text(tmp_path, text, width, wanted):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--tokens", 100], "--tokens must be from 512"),
+        (["--tokens", 100], "--tokens is 100, but must be from 512"),
         (["--group-size", 128], "rows of 192 weights"),
         (["--output", ""], "--output DIR"),
     ],

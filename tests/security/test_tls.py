@@ -155,6 +155,9 @@ def test_the_secret_rotates_without_a_restart(guarded):
     [
         (["--grpc", "0.0.0.0:0"], {}, "--allow-unauthenticated"),
         (["--http", "[::]:0"], {}, "--allow-unauthenticated"),
+        (["--drain-timeout", "-1"], {}, "--drain-timeout is -1"),
+        (["--drain-timeout", "1e18"], {}, "--drain-timeout is 1e+18"),
+        (["--failover-wait", "-1"], {}, "--failover-wait is -1"),
         ([], {"--api-keys-file": "alice short"}, "line 1: a key is 16 to 512"),
         ([], {"--api-keys-file": "alice " + "k" * 513}, "line 1: a key is 16 to 512"),
         (["--api-keys-file", "/dev/zero"], {}, "limit of 4194304 bytes"),
