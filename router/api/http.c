@@ -122,6 +122,15 @@ static const http_route *find_route(const char *path) {
     return NULL;
 }
 
+// For a path that has no route.
+static const char *advice_for(const char *path) {
+    if (strcmp(path, "/metrics") == 0 || strcmp(path, "/healthz") == 0 || strcmp(path, "/readyz") == 0)
+        return "it is on the port that --metrics opens";
+    if (strncmp(path, "/v1", strlen("/v1")) == 0)
+        return "of OpenAI's API, Baton has /v1/chat/completions, /v1/completions and /v1/models";
+    return "OpenAI clients need a base URL that ends in /v1";
+}
+
 static bool names_loopback(const char *host) {
     bool has_port = strchr(host, ':') && host[strlen(host) - 1] != ']';
     char *text = string_format("%s%s", host, has_port ? "" : ":80");
@@ -170,8 +179,8 @@ static void on_request(struct evhttp_request *request, void *context) {
     http_exchange *exchange = http_exchange_open(&self->shared, request);
     const http_route *route = find_route(path_of(exchange));
     if (!route) {
-        status_set_message("there is no endpoint at %.200s; OpenAI clients need a base URL that ends in /v1",
-                           path_of(exchange));
+        status_set_message("there is no endpoint at %.200s; %s", path_of(exchange),
+                           advice_for(path_of(exchange)));
         http_reply_error(exchange, (openai_error){HTTP_NOTFOUND, "unknown_url", status_message(), NULL});
         return;
     }

@@ -132,12 +132,16 @@ static status read_lengths(api_request *self, const served_model *served, api_en
     for (size_t i = 0; i < self->prompts.count; i++) {
         api_prompt *prompt = &self->prompts.items[i];
         uint32_t room = served->max_context - (uint32_t)prompt->tokens.count;
+        if (!room && !is_set)
+            return fail(STATUS_OUT_OF_RANGE,
+                        "the prompt fills the model's maximum context length of %u tokens; shorten it",
+                        served->max_context);
         if (needed > room)
             return fail(
                 STATUS_OUT_OF_RANGE,
                 "%s asks for %u tokens after a prompt of %zu, but the model's maximum context length is %u "
                 "tokens; shorten the prompt or ask for fewer",
-                name, needed, prompt->tokens.count, served->max_context);
+                is_set ? name : "min_tokens", needed, prompt->tokens.count, served->max_context);
         prompt->max_tokens = MIN(MAX(wanted, needed), room);
     }
     return STATUS_OK;

@@ -19,11 +19,12 @@ TOOL = {"type": "function", "function": {"name": "now"}}
 THROUGH_BOTH = [
     ({"prompt": ""}, ["prompt", "empty"]),
     ({"prompt": "x" * (CONTEXT + 1)}, ["prompt", str(CONTEXT)]),
-    ({"prompt": "x" * CONTEXT, "max_tokens": None}, ["prompt", str(CONTEXT)]),
+    ({"prompt": "x" * CONTEXT, "max_tokens": None}, ["prompt fills", str(CONTEXT)]),
     ({"prompt": [5, 259]}, ["[1]", "258"]),
     ({"prompt": [-1]}, ["[0]", "258"]),
     ({"max_tokens": 0}, ["max_tokens", "1"]),
     ({"max_tokens": CONTEXT}, ["max_tokens", str(CONTEXT)]),
+    ({"max_tokens": None, "min_tokens": CONTEXT}, ["min_tokens asks", str(CONTEXT)]),
     ({"min_tokens": 9}, ["min_tokens", "4"]),
     ({"temperature": -0.5}, ["temperature", "0 to 2"]),
     ({"top_p": 1.5}, ["top_p", "0 to 1"]),
@@ -82,6 +83,7 @@ HTTP_ONLY = [
         {"prompt": None, "messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
         ["messages[0]", "image"],
     ),
+    ({"prompt": None, "messages": [{"role": "user", "content": ["Hi"]}]}, ["content[0]", "an object"]),
     ({"prompt": None, "messages": HELLO, "tools": [5]}, ["tools[0]"]),
     (
         {"prompt": None, "messages": HELLO, "tools": [TOOL], "tool_choice": {"function": {"name": "then"}}},
@@ -241,7 +243,9 @@ def test_what_a_web_page_could_send_is_refused(parrot):
 
 
 def test_unknown_paths_and_methods_get_json_errors(parrot):
-    refusal(requests.get(parrot.router.url + "/v1/embeddings"), 404)
+    advice = {"/v1/embeddings": "/v1/chat/completions", "/models": "base URL", "/metrics": "--metrics"}
+    for path, words in advice.items():
+        assert words in refusal(requests.get(parrot.router.url + path), 404)["message"]
     refusal(requests.get(parrot.router.url + "/v1/completions"), 405)
     refusal(requests.delete(parrot.router.url + "/v1/models"), 405)
 

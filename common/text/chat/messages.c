@@ -23,6 +23,8 @@ static json_t *copy_without_nulls(const json_t *object) {
 
 static status append_part(const json_t *part, size_t index, buffer *text) {
     const char *type = field_text(part, "type");
+    if (!*type)
+        return fail(STATUS_INVALID_ARGUMENT, "content[%zu] must be an object with the type \"text\"", index);
     if (strcmp(type, "text") != 0 && strcmp(type, "refusal") != 0)
         return fail(STATUS_INVALID_ARGUMENT,
                     "content[%zu] has the type \"%.40s\", but only text is supported", index, type);
