@@ -65,7 +65,7 @@ void call_queue(rpc_call *self, const ProtobufCMessage *message);
 // Sends what is queued, then the end of the output.
 void call_end_output(rpc_call *self);
 void metadata_add(metadata_list *list, const char *key, const char *value);
-// Takes a client's `reason`, and returns it for the caller to free: in plain words, if it could not connect.
+// Takes a client's `reason`, and returns it for the caller to free: in plain words, if its connection failed.
 char *client_explain(const rpc_call *call, char *reason);
 // Cancels the calls of `server`, or every call if that is NULL, with no callback.
 void calls_cancel(rpc_runtime *runtime, const rpc_server *server);

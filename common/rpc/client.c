@@ -103,7 +103,14 @@ char *client_explain(const rpc_call *call, char *reason) {
          "it has another cluster secret; give every router and worker the same one"},
         {"Socket closed", "it closed the connection; if it speaks TLS, say --tls",
          "it closed the connection, as a worker does if it does not trust this router's cluster secret"},
+        {"http1.x server", "it speaks HTTP; name the router's --grpc address",
+         "it speaks HTTP; name the worker's --listen address"},
+        {"timed out", "it does not answer", "it does not answer"},
     };
+    if (call->role == AUDIENCE_CLIENTS && strcmp(reason, "Socket closed") == 0) {
+        free(reason);
+        return string_format("the connection to %s was lost", call->address);
+    }
     if (strncmp(reason, failure, strlen(failure)) != 0) return reason;
     const char *cause = reason;
     for (size_t i = 0; i < COUNT_OF(causes); i++)

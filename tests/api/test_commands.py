@@ -37,6 +37,7 @@ def test_generate_names_what_is_wrong(parrot):
     for arguments, words in [(["--temperature", 3, "a"], "temperature"), ([""], "empty"), ([], "prompt")]:
         result = generate(parrot, *arguments, check=False)
         assert (result.returncode, result.stdout) == (1, "") and words in result.stderr
+    assert "--grpc" in run("baton", "generate", "--router", parrot.router.http, "a", check=False).stderr
     assert "NUL" in generate(parrot, "-", input="a\0b", check=False).stderr
     address = free_address()
     assert address in run("baton", "generate", "--router", address, "a", check=False).stderr
