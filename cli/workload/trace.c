@@ -61,9 +61,25 @@ static status read_mooncake_line(const char *line, workload *into) {
     return result;
 }
 
+// Drops a row's spaces after commas, and the quotes around cells. Quotes around a comma stay, to be refused.
+static void unquote_cells(char *row) {
+    char *kept = row;
+    for (const char *cell = row; *cell;) {
+        cell += strspn(cell, " ");
+        size_t length = strcspn(cell, ",\r");
+        size_t quote = length >= 2 && cell[0] == '"' && cell[length - 1] == '"';
+        memmove(kept, cell + quote, length - 2 * quote);
+        kept += length - 2 * quote;
+        cell += length;
+        if (*cell) *kept++ = *cell++;
+    }
+    *kept = '\0';
+}
+
 static status read_azure_line(const char *line, workload *into) {
     struct tm date = {};
     char *rest = strptime(line, "%Y-%m-%d %H:%M:%S", &date);
+    if (!rest) rest = strptime(line, "%Y-%m-%dT%H:%M:%S", &date);
     double fraction_s = rest && *rest == '.' ? strtod(rest, &rest) : 0, lengths[2];
     if (rest) rest = strchr(rest, ',');  // past any time zone
     for (size_t i = 0; i < 2; i++) {
@@ -81,7 +97,8 @@ static status read_lines(const char *path, char *text, workload *into) {
     status (*read_line)(const char *, workload *) = read_mooncake_line;
     char *line;
     for (size_t number = 1; (line = strsep(&text, "\n")); number++) {
-        if (!line[strspn(line, " \t\r")]) continue;
+        if (!line[strspn(line, ", \t\r")]) continue;
+        if (!strchr(line, '{')) unquote_cells(line);
         if (!into->requests.count && strncmp(line, azure_header, strlen(azure_header)) == 0) {
             read_line = read_azure_line;
         } else if (read_line(line, into) != STATUS_OK) {

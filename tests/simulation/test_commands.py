@@ -109,6 +109,12 @@ def test_placement_beats_its_rivals_on_conversations(tmp_path):
             "2024-01-01 00:00:09.5+00:00,90,5",
         ],
         [
+            '"TIMESTAMP","ContextTokens","GeneratedTokens"',
+            '"2023-12-31T23:59:59.5Z","700","3"',
+            "2024-01-01T00:00:09.5Z, 90, 5",
+            ",,",
+        ],
+        [
             '{"timestamp": 10500, "input_length": 90, "output_length": 5}',
             '{"timestamp": 500, "input_length": 700, "output_length": 3, "hash_ids": [4, 5]}',
         ],
@@ -131,6 +137,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, lines):
         ('\n{"timestamp": 0, "input_length": 5}', [], "line 2: Object item not found: output_length"),
         ('{"timestamp": 0, "input_length": -5, "output_length": 1}', [], "lengths must be"),
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,374\n", [], "line 2: expected a row"),
+        ('TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,"1,374",9', [], "expected a row"),
         ("", ["--prefill", 1000, "--decode", 1], "1000 workers"),
         ("", ["--prefill", 2], "--prefill and --decode together"),
         ("", ["--model", "llama-70b", "--device-memory", "40GB"], "raise --device-memory"),
