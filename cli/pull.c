@@ -4,6 +4,16 @@
 #include "cli/commands.h"
 #include "common/base/numbers.h"
 #include "common/model/model.h"
+#include "common/text/tokenizer.h"
+
+// Opening a model only takes its tokenizer's digest, whereas a router must be able to use it.
+static status check_tokenizer(const model *pulled) {
+    if (!pulled->has_tokenizer) return STATUS_OK;
+    tokenizer *loaded;
+    TRY(tokenizer_load(pulled->folder, &loaded));
+    tokenizer_free(loaded);
+    return STATUS_OK;
+}
 
 status command_pull(int argc, char **argv) {
     model_options options = {};
@@ -23,7 +33,8 @@ status command_pull(int argc, char **argv) {
 
     model *pulled;
     TRY(model_open(&options, MODEL_WEIGHTS_ON_DISK, &pulled));
-    if (pulled->folder) puts(pulled->folder);
+    status result = check_tokenizer(pulled);
+    if (result == STATUS_OK && pulled->folder) puts(pulled->folder);
     model_close(pulled);
-    return STATUS_OK;
+    return result;
 }

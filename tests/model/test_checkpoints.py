@@ -2,6 +2,7 @@
 
 import json
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -102,3 +103,8 @@ def test_the_same_content_pairs_however_it_was_saved(tmp_path, make_cluster):
     cluster.start_router()
     answer = cluster.wait_ready().client.generate(prompt="x" * 200, max_tokens=3, ignore_eos=True)
     assert len(answer.token_ids) == 3
+
+
+def test_a_tokenizer_that_a_router_would_refuse_is_refused(tmp_path: Path) -> None:
+    rewrite(write_checkpoint(tmp_path, tokenizer=True) / "tokenizer.json", lambda content: content[:-99])
+    assert "tokenizer.json" in refusal(tmp_path)
