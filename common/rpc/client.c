@@ -105,6 +105,8 @@ char *client_explain(const rpc_call *call, char *reason) {
          "it closed the connection, as a worker does if it does not trust this router's cluster secret"},
         {"http1.x server", "it speaks HTTP; name the router's --grpc address",
          "it speaks HTTP; name the worker's --listen address"},
+        {"is not in peer certificate", "its certificate is for another host; use a name that it lists",
+         "its certificate is not a worker's"},
         {"timed out", "it does not answer", "it does not answer"},
     };
     if (call->role == AUDIENCE_CLIENTS && strcmp(reason, "Socket closed") == 0) {

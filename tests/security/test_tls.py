@@ -44,6 +44,9 @@ def test_both_front_ends_speak_tls_and_follow_a_new_certificate(make_cluster, mo
     router = cluster.router
     assert streams_by_grpc(first) and streams_by_http(first)
     assert not streams_by_grpc(second) and not streams_by_http(second)
+    # Another spelling of the address; localhost might also mean ::1, where nothing listens.
+    by_name = ["--router", router.grpc.replace("127.0.0.1", "127.1"), "--tls-ca-file", first[0]]
+    assert "for another host" in run("baton", "status", *by_name, check=False).stderr
     assert all(streams_by_http(first) for _ in range(30))
     with pytest.raises(httpx.TransportError):
         httpx.get(f"{router.url}/health")
