@@ -269,7 +269,8 @@ static status launch_step(decoder *self) {
         VECTOR_PUSH(&plan->parts, part);
     }
     speculator_note_launch(&self->speculator, plan->drafts);
-    return plan->parts.count == 0 ? STATUS_OK : role_launch(base, self->entries, (uint32_t)plan->parts.count);
+    if (plan->parts.count == 0) return STATUS_OK;
+    return role_launch(base, &(step){self->entries, .sequence_count = (uint32_t)plan->parts.count});
 }
 
 static status advance(engine_role *base) {

@@ -45,8 +45,10 @@ typedef struct {
 typedef struct {
     const step_sequence *sequences;
     uint32_t sequence_count;
-    bool want_logits;   // for evaluation and tests: slow
-    bool want_profile;  // for benchmarks
+    uint64_t
+        waiting_tokens;  // of prompts, behind this step: a hint for dividing the device between the roles
+    bool want_logits;    // for evaluation and tests: slow
+    bool want_profile;   // for benchmarks
     // For calibration, which runs one layer at a time: a program with BF16 weights, no OP_EMBED and no head.
     // [the step's tokens][hidden] or NULL. The residual starts as this, and the result has the taps.
     const float *residual;

@@ -1,9 +1,8 @@
 #include "common/engine/role.h"
 
-status role_launch(engine_role *self, const step_sequence *sequences, uint32_t sequence_count) {
-    step batch = {.sequences = sequences, .sequence_count = sequence_count};
-    step_meter_launch(&self->meter, &batch, self->engine->now_us);
-    return self->engine->options.backend->launch(self->executor, &batch);
+status role_launch(engine_role *self, const step *batch) {
+    step_meter_launch(&self->meter, batch, self->engine->now_us);
+    return self->engine->options.backend->launch(self->executor, batch);
 }
 
 static bool can_destroy(const attempt *target) {

@@ -73,7 +73,7 @@ struct role_class {
     .start = start, .stop = stop, .admit = admit, .amend = amend, .is_busy = is_busy, \
     .clear_attempt = clear_attempt, .advance = advance, .step_ended = step_ended, .describe = describe
 
-status role_launch(engine_role *self, const step_sequence *sequences, uint32_t sequence_count);
+status role_launch(engine_role *self, const step *batch);
 // Destroys the attempts that have ended and that nothing names any more.
 void role_sweep(engine_role *self);
 // Asks for a turn no later than this.

@@ -9,17 +9,27 @@ static void a_role_that_is_alone_has_the_whole_gpu(void **state) {
     share_policy policy = {};
     assert_int_equal(share_start_decode(&policy, 32, 4000), 0);
     share_end_decode(&policy, SECOND_US);
-    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 2LL * SECOND_US), 0);
+    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 0, 2LL * SECOND_US), 0);
 }
 
 static void a_few_streams_leave_most_sms_to_prefill_and_get_them_back(void **state) {
     (void)state;
     share_policy policy = {};
     share_start_decode(&policy, 32, 4000);
-    assert_int_equal(share_start_prefill(&policy, FULL_STEP, SECOND_US), 1);
-    assert_int_equal(share_start_decode(&policy, 32, 4000), 1);
+    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 0, SECOND_US), 2);
+    assert_int_equal(share_start_decode(&policy, 32, 4000), 2);
     share_end_prefill(&policy, SECOND_US + 50000);
     assert_int_equal(share_start_decode(&policy, 32, 4000), 0);
+    assert_int_equal(share_prefill_sms(132, 2), 96);
+}
+
+static void only_a_long_queue_of_prompts_takes_more_from_them(void **state) {
+    (void)state;
+    share_policy policy = {};
+    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 100000, SECOND_US), 0);
+    share_start_decode(&policy, 32, 4000);
+    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 4ULL * 8192, SECOND_US), 2);
+    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 100000, SECOND_US), 1);
     assert_int_equal(share_prefill_sms(132, 1), 104);
 }
 
@@ -27,16 +37,16 @@ static void a_short_prompt_leaves_a_few_streams_half_the_sms(void **state) {
     (void)state;
     share_policy policy = {};
     share_start_decode(&policy, 32, 4000);
-    assert_int_equal(share_start_prefill(&policy, 1000, SECOND_US), 2);
-    assert_int_equal(share_start_decode(&policy, 32, 4000), 2);
-    assert_int_equal(share_prefill_sms(132, 2), 64);
+    assert_int_equal(share_start_prefill(&policy, 1000, 0, SECOND_US), 3);
+    assert_int_equal(share_start_decode(&policy, 32, 4000), 3);
+    assert_int_equal(share_prefill_sms(132, 3), 64);
 }
 
 // The level of the last of twenty prefill steps, each busy for `busy_us` of 100 ms.
 static uint32_t level_after(share_policy *policy, int64_t *now_us, int64_t busy_us) {
     uint32_t level = 0;
     for (int i = 0; i < 20; i++, *now_us += SECOND_US / 10) {
-        level = share_start_prefill(policy, FULL_STEP, *now_us);
+        level = share_start_prefill(policy, FULL_STEP, 0, *now_us);
         share_end_prefill(policy, *now_us + busy_us);
     }
     return level;
@@ -48,7 +58,7 @@ static void prefill_takes_sms_from_a_heavy_batch_only_while_it_is_behind(void **
     int64_t now_us = SECOND_US;
     share_start_decode(&policy, 400, HEAVY_BLOCKS);
     assert_int_equal(level_after(&policy, &now_us, 70000), SHARE_LEVELS - 1);
-    assert_int_equal(level_after(&policy, &now_us, 100000), 1);
+    assert_int_equal(level_after(&policy, &now_us, 100000), 2);
     assert_int_equal(level_after(&policy, &now_us, 20000), SHARE_LEVELS - 1);
 }
 
@@ -56,13 +66,14 @@ static void a_crowd_of_short_sequences_takes_turns(void **state) {
     (void)state;
     share_policy policy = {};
     share_start_decode(&policy, 1000, 24000);
-    assert_int_equal(share_start_prefill(&policy, FULL_STEP, SECOND_US), 0);
+    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 0, SECOND_US), 0);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_role_that_is_alone_has_the_whole_gpu),
         cmocka_unit_test(a_few_streams_leave_most_sms_to_prefill_and_get_them_back),
+        cmocka_unit_test(only_a_long_queue_of_prompts_takes_more_from_them),
         cmocka_unit_test(a_short_prompt_leaves_a_few_streams_half_the_sms),
         cmocka_unit_test(prefill_takes_sms_from_a_heavy_batch_only_while_it_is_behind),
         cmocka_unit_test(a_crowd_of_short_sequences_takes_turns),

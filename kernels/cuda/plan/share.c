@@ -20,10 +20,14 @@ enum {
     // Prefill has little waiting for it if a step is no longer than this, and then makes do with half the
     // SMs.
     SHORT_STEP_TOKENS = 3072,
+    // The level for a few streams, and the one below it, for when about a second of prompts is waiting.
+    LIGHT_LEVEL = 2,
+    OVERLOAD_LEVEL = 1,
+    OVERLOAD_TOKENS = 65536,
 };
 
 uint32_t share_prefill_sms(uint32_t sm_count, uint32_t level) {
-    static const uint32_t percent[SHARE_LEVELS] = {100, 80, 50, 25};
+    static const uint32_t percent[SHARE_LEVELS] = {100, 80, 73, 50, 25};
     return sm_count * percent[level] / 100 / SM_UNIT * SM_UNIT;
 }
 
@@ -32,26 +36,27 @@ static void count_time(share_policy *self, int64_t now_us) {
     self->counted_us = now_us;
     int64_t period_us = now_us - self->period_start_us;
     if (period_us < PERIOD_US) return;
-    if (100 * self->busy_us > CROWDED_PERCENT * period_us && self->squeeze + 2 < SHARE_LEVELS)
+    if (100 * self->busy_us > CROWDED_PERCENT * period_us && SHARE_LEVELS - 1 - self->squeeze > LIGHT_LEVEL)
         self->squeeze++;
     if (100 * self->busy_us < ROOMY_PERCENT * period_us && self->squeeze > 0) self->squeeze--;
     self->period_start_us = now_us;
     self->busy_us = 0;
 }
 
-uint32_t share_start_prefill(share_policy *self, uint32_t tokens, int64_t now_us) {
+uint32_t share_start_prefill(share_policy *self, uint32_t tokens, uint64_t waiting_tokens, int64_t now_us) {
     count_time(self, now_us);
     bool decoding = self->decode_steps || now_us - self->decoded_us < PAUSE_US;
     self->prefill_steps++;
-    uint32_t level = self->decode_need == 1 && tokens <= SHORT_STEP_TOKENS ? 2 : self->decode_need;
+    uint32_t level = self->decode_need + (self->decode_need == LIGHT_LEVEL && tokens <= SHORT_STEP_TOKENS);
+    if (waiting_tokens > OVERLOAD_TOKENS) level = MIN(level, OVERLOAD_LEVEL);
     self->prefill_level = decoding ? MIN(level, SHARE_LEVELS - 1 - self->squeeze) : 0;
     return self->prefill_level;
 }
 
 uint32_t share_start_decode(share_policy *self, uint32_t tokens, uint64_t blocks) {
     self->decode_steps++;
-    self->decode_need = (uint32_t)MIN(1 + (blocks + (uint64_t)BLOCKS_PER_TOKEN * tokens) / BLOCKS_PER_LEVEL,
-                                      SHARE_LEVELS - 1);
+    self->decode_need = (uint32_t)MIN(
+        LIGHT_LEVEL + (blocks + (uint64_t)BLOCKS_PER_TOKEN * tokens) / BLOCKS_PER_LEVEL, SHARE_LEVELS - 1);
     if (tokens >= CROWD_TOKENS && blocks < (uint64_t)BLOCKS_PER_TOKEN * tokens) self->decode_need = 0;
     return self->prefill_steps ? self->prefill_level : 0;
 }

@@ -1,13 +1,13 @@
 // How the two roles divide one GPU's SMs. Decoding leans on memory and prefill on arithmetic, so side by side
 // they do more than in turns, and a long prompt no longer holds up the streams.
 //
-// At level 0 a step has every SM. At levels 1 to 3 decoding has about a fifth, a half and three quarters of
-// them, and prefill the rest.
+// At level 0 a step has every SM. At levels 1 to 4 decoding has about a fifth, a quarter, a half and three
+// quarters of them, and prefill the rest.
 #pragma once
 
 #include <stdint.h>
 
-enum { SHARE_LEVELS = 4 };
+enum { SHARE_LEVELS = 5 };
 
 // Zero to start.
 typedef struct {
@@ -23,7 +23,7 @@ typedef struct {
 uint32_t share_prefill_sms(uint32_t sm_count, uint32_t level);
 
 // Each start gives the step's level. `blocks` is the number of KV blocks that the step reads in each layer.
-uint32_t share_start_prefill(share_policy *self, uint32_t tokens, int64_t now_us);
+uint32_t share_start_prefill(share_policy *self, uint32_t tokens, uint64_t waiting_tokens, int64_t now_us);
 uint32_t share_start_decode(share_policy *self, uint32_t tokens, uint64_t blocks);
 void share_end_prefill(share_policy *self, int64_t now_us);
 void share_end_decode(share_policy *self, int64_t now_us);
