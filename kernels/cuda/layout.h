@@ -10,6 +10,20 @@
 #include "common/compute/sampling.h"
 #include "common/compute/step.h"
 
+// Lets a kernel divide by multiplying, if the number times the divisor is under 2^31.
+typedef struct {
+    uint32_t factor;
+} divisor;
+
+SHARED_INLINE divisor make_divisor(uint32_t value) {
+    divisor made = {(1U << 31) / value + 1};
+    return made;
+}
+
+SHARED_INLINE uint32_t divide(uint32_t number, divisor by) {
+    return (uint64_t)(2 * number) * by.factor >> 32;
+}
+
 // ---- Matrices ----
 //
 // A matrix's rows are padded with zeros to ROW_UNIT. The rows of a gate and up matrix alternate.

@@ -14,35 +14,45 @@ struct Span {
     uint32_t head, split, first_page, end_page;
 };
 
+// Unlike a plain load or a shuffle in a loop, this lets the compiler see that a warp's lanes agree, and so
+// keep the loops that follow in uniform registers.
+template <class T>
+DEVICE T load_uniform(const T *source) {
+    T value;
+#pragma unroll
+    for (uint32_t i = 0; i < sizeof(T) / 4; i++)
+        reinterpret_cast<uint32_t *>(&value)[i] = __ldg(reinterpret_cast<const uint32_t *>(source) + i);
+    return value;
+}
+
 // A run that starts in the middle of a unit leaves that part for last. All CTAs then start at a first page,
 // and those that read the same long prefix find it in L2.
 struct AttentionRun {
     const attention_arguments &arguments;
-    uint32_t done = 0;
 
     DEVICE explicit AttentionRun(const attention_arguments &given) : arguments(given) {}
 
-    DEVICE const attention_plan &plan() const { return arguments.step->plans[arguments.plan]; }
-    DEVICE const attention_cursor *cursors() const {
-        return plan().cursors + blockIdx.x / arguments.setup.team_size;
+    DEVICE attention_plan plan() const { return load_uniform(&arguments.step->plans[arguments.plan]); }
+    DEVICE uint32_t team() const { return divide(blockIdx.x, arguments.setup.by_team_size); }
+    DEVICE attention_cursor cursor(uint32_t later) const {
+        return load_uniform(plan().cursors + team() + later);
     }
-    DEVICE uint32_t page_count() const {
-        return uniform(cursors()[1].pages_before - cursors()[0].pages_before);
+    DEVICE uint32_t page_count() const { return cursor(1).pages_before - cursor(0).pages_before; }
+
+    DEVICE uint32_t span_count() const {
+        attention_cursor start = cursor(0), end = cursor(1);
+        return start.pages_before == end.pages_before ? 0 : end.unit - start.unit + (end.page > 0);
     }
 
-    DEVICE bool next(Span &span) {
-        attention_cursor start = cursors()[0], end = cursors()[1];
-        uint32_t count = start.pages_before == end.pages_before ? 0 : end.unit - start.unit + (end.page > 0);
-        if (done == uniform(count)) return false;
-        uint32_t index = uniform(start.page) ? ++done : done++,
-                 unit = start.unit + (index == count ? 0 : index);
-        uint32_t team_size = arguments.setup.team_size, units_per_tile = arguments.setup.kv_heads / team_size;
-        span.tile = plan().tiles[unit / units_per_tile];
-        span.head = unit % units_per_tile * team_size + blockIdx.x % team_size;
-        span.split = unit == start.unit ? start.split : 0;
-        span.first_page = uniform(span.tile.first_page + (unit == start.unit ? start.page : 0));
-        span.end_page = uniform(unit == end.unit ? span.tile.first_page + end.page : span.tile.end_page);
-        return true;
+    DEVICE Span span(uint32_t number) const {
+        attention_cursor start = cursor(0), end = cursor(1);
+        uint32_t index = number + (start.page > 0), unit = start.unit + (index == span_count() ? 0 : index);
+        const attention_setup &setup = arguments.setup;
+        uint32_t tile_index = divide(unit, setup.by_units);
+        query_tile tile = load_uniform(plan().tiles + tile_index);
+        return {tile, (unit - team()) * setup.team_size + blockIdx.x - tile_index * setup.kv_heads,
+                unit == start.unit ? start.split : 0, tile.first_page + (unit == start.unit ? start.page : 0),
+                unit == end.unit ? tile.first_page + end.page : tile.end_page};
     }
 };
 
@@ -50,15 +60,15 @@ struct AttentionRun {
 // A whole warp walks together, each lane fetching one entry of the table.
 struct PageWalk {
     AttentionRun run;
-    uint32_t entry = 0, end_entry = 0, fresh_entry = 0, end_slot = 0, head = 0, lane = 0, own_page = 0;
+    uint32_t spans_done = 0, entry = 0, end_entry = 0, fresh_entry = 0, end_slot = 0, head = 0, lane = 0,
+             own_page = 0;
 
     // There must be another.
     DEVICE const uint8_t *next() {
         const attention_arguments &arguments = run.arguments;
         if (entry == end_entry) {
-            Span span;
-            run.next(span);
-            entry = uniform(span.tile.page_table) + span.first_page;
+            Span span = run.span(spans_done++);
+            entry = span.tile.page_table + span.first_page;
             end_entry = entry + span.end_page - span.first_page;
             fresh_entry = span.tile.page_table + span.tile.first_fresh_page;
             end_slot = span.tile.page_table * PAGE_TOKENS + span.tile.position + span.tile.token_count;
@@ -107,8 +117,7 @@ DEVICE void feed_pages(const attention_arguments &arguments, Ring<BULK> ring, ui
     Pacer pacer;
     PageWalk walk = {AttentionRun(arguments)};
     uint32_t page_ns = walk.run.plan().busy_ctas * arguments.block_ps / 1000;
-    pacer.delay(blockIdx.x / arguments.setup.team_size * arguments.setup.team_size * arguments.block_ps /
-                1000);
+    pacer.delay(walk.run.team() * arguments.setup.team_size * arguments.block_ps / 1000);
     bool waited = false;
     for (uint32_t i = 0, count = walk.run.page_count(); i < count; i++) {
         const uint8_t *block = walk.next();
@@ -140,11 +149,10 @@ struct QueryRow {
     bool real;
 
     DEVICE QueryRow(const attention_setup &setup, const Span &span, uint32_t row) {
-        uint32_t token = min(row / setup.group, span.tile.token_count - 1);
-        real = row / setup.group < span.tile.token_count;
+        uint32_t wanted = divide(row, setup.by_group), token = min(wanted, span.tile.token_count - 1);
+        real = wanted == token;
         position = span.tile.position + token;
-        index =
-            ((span.tile.first_token + token) * setup.kv_heads + span.head) * setup.group + row % setup.group;
+        index = ((span.tile.first_token + token) * setup.kv_heads + span.head - wanted) * setup.group + row;
     }
 
     // Loads the row's high or low bytes (PLANE 0 or 1) as the upper or lower HALF of tensor-core operands.

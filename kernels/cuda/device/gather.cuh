@@ -83,9 +83,22 @@ DEVICE void merge_head(float (*values)[4], const input_arguments &arguments, con
     FOR_STRIP(QUARTERS) values[t][b] = lanes_sum<STEP * STRIP_LANES, STRIP_LANES>(values[t][b]) * factor;
 }
 
+template <bool SPREAD>
+DEVICE void gather_mixed(float (&values)[4][4], const input_arguments &arguments, const Row &row,
+                         uint32_t column, const uint32_t (&splits)[2]) {
+    if (arguments.head_size == 128) return merge_head<4, SPREAD>(values, arguments, row, column, splits[0]);
+    merge_head<2, SPREAD>(values, arguments, row, column, splits[0]);
+    merge_head<2, SPREAD>(values + 2, arguments, row, column + 64, splits[1]);
+}
+
+DEVICE const uint8_t *find_split_counts(const input_arguments &arguments, uint32_t row) {
+    return arguments.step->plans[arguments.plan].split_counts +
+           (arguments.first_token + row) * arguments.kv_heads;
+}
+
 DEVICE uint32_t count_splits(const input_arguments &arguments, const Row &row, uint32_t column) {
     if (column >= arguments.columns) return 0;
-    return __ldg(row.split_counts + column / (arguments.head_size * arguments.group));
+    return __ldg(row.split_counts + divide(column, arguments.by_kv_head_columns));
 }
 
 DEVICE void gather_gate_up(float (&values)[4][4], const input_arguments &arguments, const Row &row,

@@ -9,6 +9,8 @@ DEVICE uint32_t lane_index() { return threadIdx.x % 32; }
 // For a value that is the same in every lane: the shuffle tells the compiler so,
 // and it can use uniform registers.
 DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(ALL_LANES, value, 0); }
+// Keeps the compiler from working a lane's value out again at each use. The whole warp must call it.
+DEVICE uint32_t opaque(uint32_t value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
 DEVICE uint32_t warp_index() { return uniform(threadIdx.x / 32); }
 
 // ---- Chaining kernels ----

@@ -252,6 +252,12 @@ DEVICE uint32_t pack_fp16(float low, float high) {
     return pair;
 }
 
+// For each half; the signs of the results mean nothing. Hopper only.
+DEVICE uint32_t larger_magnitudes_bf16(uint32_t first, uint32_t second) {
+    if constexpr (HOPPER_TARGET) asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+    return first;
+}
+
 DEVICE uint32_t multiply_add_bf16(uint32_t first, uint32_t second, uint32_t third) {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(third));
     return first;

@@ -171,7 +171,8 @@ __global__ void __launch_bounds__(2 * ATTENTION_WIDE_ROWS + 32, 1)
 
     AttentionRun run(arguments);
     await_previous_kernel(stamp);
-    for (Span span; run.next(span);) {
+    for (uint32_t i = 0, count = run.span_count(); i < count; i++) {
+        Span span = run.span(i);
         WarpAttention<HEAD_SIZE, FORMAT> attention(arguments, span, 16 * warp);
         bool idle = 16 * warp >= span.tile.token_count * arguments.setup.group;
         for (uint32_t page = span.first_page; page < span.end_page; page++) {

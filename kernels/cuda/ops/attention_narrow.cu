@@ -123,11 +123,12 @@ DEVICE void attend_run(const attention_arguments &arguments, uint32_t shared, ui
     if (warp_index() == 1) return feed_pages(arguments, ring, stages);
 
     AttentionRun run(arguments);
-    bool first = true;
-    for (Span span; run.next(span); first = false) {
+    uint32_t count = run.span_count();
+    for (uint32_t i = 0; i < count; i++) {
+        Span span = run.span(i);
         NarrowAttention<HEAD_SIZE> attention = {{arguments.setup, span, lane_index() / 4}};
         have_ready(attention.row.index);
-        if (first) await_previous_kernel(stamp);
+        if (i == 0) await_previous_kernel(stamp);
         attention.load_query(arguments.queries);
         for (uint32_t page = span.first_page; page < span.end_page; page++) {
             ring.await();
@@ -137,7 +138,7 @@ DEVICE void attend_run(const attention_arguments &arguments, uint32_t shared, ui
         attention.row.store(arguments, span, attention.mixed, attention.largest, attention.total);
     }
     // Idle CTAs make room at once, but one must wait, or the next kernel could overtake the previous one.
-    if (first && blockIdx.x == 0) await_previous_kernel(stamp);
+    if (count == 0 && blockIdx.x == 0) await_previous_kernel(stamp);
 }
 
 template <int HEAD_SIZE, bool BULK>

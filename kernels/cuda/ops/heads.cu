@@ -99,79 +99,130 @@ DEVICE void store_kv(const float (&values)[QUARTERS][4], float largest, uint8_t 
     if (lane == 0) scales[is_value * PAGE_TOKENS + token] = uint16_t(scale);
 }
 
-DEVICE void prefetch_row(const matrix_product &product, size_t token) {
-    bulk_prefetch(static_cast<const uint16_t *>(product.data) + token * product.width, 2 * product.width);
-}
-
-// A warp may hold heads of several kinds, and all its lanes must take part in the shuffles.
+// The head that eight lanes work on. A warp may hold heads of several kinds, and all its lanes must take part
+// in the shuffles.
 template <int QUARTERS, bool USUAL>
-DEVICE void turn_head(float (&values)[QUARTERS][4], const heads_arguments &arguments, Kind kind,
-                      const Turn<QUARTERS, USUAL> &turn) {
-    constexpr uint32_t HEAD_SIZE = 32 * QUARTERS;
-    if (!__any_sync(ALL_LANES, kind <= KEY)) return;
-    float turned[QUARTERS][4], factor = 1;
-    if (!USUAL && (arguments.query_gain || arguments.key_gain)) {
-        float squares = lanes_sum<STRIP_LANES>(sum_of_squares(values));
-        if (kind == QUERY ? arguments.query_gain : arguments.key_gain)
-            factor = inverse_norm(squares, HEAD_SIZE, arguments.norm_epsilon);
-    }
-    turn.apply(turned, values);
-    if (arguments.pool.shape.format == KV_INT8) {
-        rotate_unscaled(turned, HEAD_SIZE);
-        factor *= rsqrtf(HEAD_SIZE);
-    }
-    if (kind <= KEY) FOR_STRIP(QUARTERS) values[t][b] = turned[t][b] * factor;
-}
+struct Head {
+    static constexpr uint32_t SIZE = 32 * QUARTERS;
+    using Values = float[QUARTERS][4];
 
-__host__ __device__ constexpr uint32_t resident_ctas(bool usual) { return usual ? 6 : 5; }
+    const heads_arguments &arguments;
+    uint32_t number = blockIdx.y * HEADS_PER_CTA + threadIdx.x / STRIP_LANES,
+             column = number * SIZE + threadIdx.x % STRIP_LANES * 4, kv_head;
+    Kind kind;
 
-// USUAL kernels take our own products, and have no bias, head norm or equaliser. LOOPS is for MANY_ROWS.
-template <int QUARTERS, bool USUAL, bool LOOPS>
-__global__ void __launch_bounds__(THREADS, resident_ctas(USUAL))
-    heads_kernel(const __grid_constant__ heads_arguments arguments, uint64_t *stamp) {
-    constexpr uint32_t HEAD_SIZE = 32 * QUARTERS, SPLITS_AT_ONCE = LOOPS ? 1 : USUAL ? 4 : 3;
-    release_next_kernel();
-    uint32_t kv_heads = arguments.pool.shape.kv_heads, query_heads = arguments.query_heads;
-    uint32_t token = blockIdx.x, count = min(arguments.step->token_count, arguments.tokens);
-    if (token >= count) return await_previous_kernel(stamp);
-    uint32_t head = blockIdx.y * HEADS_PER_CTA + threadIdx.x / STRIP_LANES;
-    Kind kind = head < query_heads ? QUERY : Kind(min(KEY + (head - query_heads) / kv_heads, uint32_t(NONE)));
-    uint32_t kv_head = kind == QUERY ? head * kv_heads / query_heads : (head - query_heads) % kv_heads;
-    uint32_t column = head * HEAD_SIZE + threadIdx.x % STRIP_LANES * 4;
-    if constexpr (LOOPS) await_previous_kernel(stamp);
-    do {
-        step_token details = arguments.step->tokens[arguments.first_token + token];
-        uint8_t *block = pool_block(&arguments.pool, arguments.layer, details.page, kv_head);
-        float values[QUARTERS][4] = {};
+    DEVICE explicit Head(const heads_arguments &given) : arguments(given) {
+        uint32_t kv_heads = arguments.pool.shape.kv_heads, query_heads = arguments.query_heads;
+        kind =
+            number < query_heads ? QUERY : Kind(min(KEY + (number - query_heads) / kv_heads, uint32_t(NONE)));
+        kv_head = kind == QUERY ? number * kv_heads / query_heads : (number - query_heads) % kv_heads;
+    }
+
+    DEVICE step_token details(uint32_t token) const {
+        return arguments.step->tokens[arguments.first_token + token];
+    }
+    DEVICE uint8_t *block(uint32_t page) const {
+        return pool_block(&arguments.pool, arguments.layer, page, kv_head);
+    }
+    DEVICE Turn<QUARTERS, USUAL> turn_for(uint32_t position) const {
+        return {arguments, kind, kv_head, position};
+    }
+
+    DEVICE void load_bias(Values &values) const {
         if (!USUAL && arguments.bias && kind != NONE)
-            load_head_constant(values, arguments.bias + head * HEAD_SIZE);
-        Turn<QUARTERS, USUAL> turn(arguments, kind, kv_head, details.position);
-        if constexpr (!LOOPS) {
-            have_ready(block, column, uint32_t(kind), turn.own[0][0], turn.own[QUARTERS / 2 - 1][0],
-                       turn.other[QUARTERS / 2][0], turn.other[QUARTERS - 1][0], values[0][0]);
-            await_previous_kernel(stamp);
-        } else if (token + gridDim.x < count && !(threadIdx.x | blockIdx.y)) {
-            prefetch_row(arguments.product, token + gridDim.x);
+            load_head_constant(values, arguments.bias + number * SIZE);
+    }
+
+    DEVICE void turn(Values &values, const Turn<QUARTERS, USUAL> &by) const {
+        if (!__any_sync(ALL_LANES, kind <= KEY)) return;
+        float turned[QUARTERS][4], factor = 1;
+        if (!USUAL && (arguments.query_gain || arguments.key_gain)) {
+            float squares = lanes_sum<STRIP_LANES>(sum_of_squares(values));
+            if (kind == QUERY ? arguments.query_gain : arguments.key_gain)
+                factor = inverse_norm(squares, SIZE, arguments.norm_epsilon);
         }
-        if (kind != NONE) add_product<USUAL, SPLITS_AT_ONCE>(values, arguments.product, token, column);
-        turn_head(values, arguments, kind, turn);
+        by.apply(turned, values);
+        if (arguments.pool.shape.format == KV_INT8) {
+            rotate_unscaled(turned, SIZE);
+            factor *= rsqrtf(SIZE);
+        }
+        if (kind <= KEY) FOR_STRIP(QUARTERS) values[t][b] = turned[t][b] * factor;
+    }
+
+    DEVICE void store(const Values &values, uint32_t token, uint8_t *block, uint32_t position) const {
         float largest = lanes_max<STRIP_LANES>(largest_magnitude(values));
         if (kind == QUERY)
-            store_query(values, largest, arguments.queries, token * query_heads + head);
+            store_query(values, largest, arguments.queries, token * arguments.query_heads + number);
         else if (kind != NONE)
             store_kv(values, largest, block, arguments.pool.shape.format, kind == VALUE,
-                     details.position % PAGE_TOKENS);
-    } while (LOOPS && (token += gridDim.x) < count);
+                     position % PAGE_TOKENS);
+    }
+};
+
+// USUAL kernels take our own products, and have no bias, head norm or equaliser.
+template <int QUARTERS, bool USUAL>
+__global__ void __launch_bounds__(THREADS, USUAL ? 6 : 5)
+    heads_kernel(const __grid_constant__ heads_arguments arguments, uint64_t *stamp) {
+    release_next_kernel();
+    if (blockIdx.x >= arguments.step->token_count) return await_previous_kernel(stamp);
+    Head<QUARTERS, USUAL> head(arguments);
+    step_token details = head.details(blockIdx.x);
+    uint8_t *block = head.block(details.page);
+    float values[QUARTERS][4] = {};
+    head.load_bias(values);
+    Turn turn = head.turn_for(details.position);
+    have_ready(block, head.column, uint32_t(head.kind), turn.own[0][0], turn.own[QUARTERS / 2 - 1][0],
+               turn.other[QUARTERS / 2][0], turn.other[QUARTERS - 1][0], values[0][0]);
+    await_previous_kernel(stamp);
+    if (head.kind != NONE)
+        add_product<USUAL, USUAL ? 4 : 3>(values, arguments.product, blockIdx.x, head.column);
+    head.turn(values, turn);
+    head.store(values, blockIdx.x, block, details.position);
+}
+
+constexpr uint32_t LOOP_CTAS_PER_SM = 5;
+
+// For MANY_ROWS of our own product in one split. A token is loaded while the one before it is worked on.
+template <int QUARTERS, bool USUAL>
+__global__ void __launch_bounds__(THREADS, LOOP_CTAS_PER_SM)
+    heads_loop_kernel(const __grid_constant__ heads_arguments arguments, uint64_t *stamp) {
+    release_next_kernel();
+    Head<QUARTERS, USUAL> head(arguments);
+    uint32_t count = min(arguments.step->token_count, arguments.tokens);
+    const auto *product = static_cast<const uint16_t *>(arguments.product.data) + head.column;
+    uint2 upcoming[QUARTERS] = {};
+    step_token next = {};
+    auto load = [&](size_t token) {
+        if (token >= count || head.kind == NONE) return;
+        next = head.details(token);
+#pragma unroll
+        for (int t = 0; t < QUARTERS; t++)
+            upcoming[t] =
+                __ldcg(reinterpret_cast<const uint2 *>(product + token * arguments.product.width + 32 * t));
+    };
+    await_previous_kernel(stamp);
+    load(blockIdx.x);
+    for (uint32_t token = blockIdx.x; token < count; token += gridDim.x) {
+        step_token details = next;
+        Turn turn = head.turn_for(details.position);
+        float values[QUARTERS][4], bias[QUARTERS][4] = {};
+        head.load_bias(bias);
+#pragma unroll
+        for (int t = 0; t < QUARTERS; t++) unpack(values[t], upcoming[t]);
+        load(token + gridDim.x);
+        if constexpr (!USUAL) FOR_STRIP(QUARTERS) values[t][b] += bias[t][b];
+        head.turn(values, turn);
+        head.store(values, token, head.block(details.page), details.position);
+    }
 }
 
 template <int QUARTERS, bool USUAL>
 status launch_heads(const launch_site *site, const heads_arguments &arguments) {
     uint32_t parts = DIVIDE_UP(arguments.query_heads + 2 * arguments.pool.shape.kv_heads, HEADS_PER_CTA);
-    if (arguments.tokens < MANY_ROWS)
-        return launch<heads_kernel<QUARTERS, USUAL, false>>(site, {{arguments.tokens, parts}, THREADS},
-                                                            arguments);
-    uint32_t resident = MAX(resident_ctas(USUAL) * site->gpu.sm_count / parts, 1);
-    return launch<heads_kernel<QUARTERS, USUAL, true>>(site, {{resident, parts}, THREADS}, arguments);
+    if (arguments.tokens < MANY_ROWS || arguments.product.plain || arguments.product.splits > 1)
+        return launch<heads_kernel<QUARTERS, USUAL>>(site, {{arguments.tokens, parts}, THREADS}, arguments);
+    uint32_t resident = MAX(LOOP_CTAS_PER_SM * site->gpu.sm_count / parts, 1);
+    return launch<heads_loop_kernel<QUARTERS, USUAL>>(site, {{resident, parts}, THREADS}, arguments);
 }
 
 struct RopeTable {

@@ -51,11 +51,8 @@ struct Strip {
                 load_four(values[t], gated + size_t(row.token) * arguments.product.width + column + 32 * t);
         } else if constexpr (SOURCE != INPUT_MIXED) {
             gather_residual<SOURCE, USUAL, MANY_SPLITS>(values, arguments, row, column);
-        } else if (arguments.head_size == 128) {
-            merge_head<4, MANY_SPLITS>(values, arguments, row, column, attention_splits[0]);
         } else {
-            merge_head<2, MANY_SPLITS>(values, arguments, row, column, attention_splits[0]);
-            merge_head<2, MANY_SPLITS>(values + 2, arguments, row, column + 64, attention_splits[1]);
+            gather_mixed<MANY_SPLITS>(values, arguments, row, column, attention_splits);
         }
     }
 };
@@ -148,11 +145,9 @@ struct RowCta {
     // May come before the wait.
     DEVICE void seek(uint32_t number, uint32_t index) {
         const step_data &step = *arguments.step;
-        uint32_t in_step = arguments.first_token + index;
         row = {arguments.outputs_only ? step.outputs[index].token : index, step.token_count};
-        if constexpr (SOURCE == INPUT_EMBEDDING) row.details = step.tokens[in_step];
-        if constexpr (SOURCE == INPUT_MIXED)
-            row.split_counts = step.plans[arguments.plan].split_counts + in_step * arguments.kv_heads;
+        if constexpr (SOURCE == INPUT_EMBEDDING) row.details = step.tokens[arguments.first_token + index];
+        if constexpr (SOURCE == INPUT_MIXED) row.split_counts = find_split_counts(arguments, index);
         if (routed()) weight = __ldcg(arguments.routes.weights + number);
         own_split = (blockIdx.y + threadIdx.x) * arguments.target.padded_tokens + index;
 #pragma unroll
@@ -296,6 +291,7 @@ status launch_source(const launch_site *site, const input_arguments &arguments) 
 }  // namespace
 
 status input_launch(const launch_site *site, const input_arguments *arguments) {
+    if (site->gpu.hopper && input_fp8_suits(arguments)) return input_fp8_launch(site, arguments);
     switch (arguments->source) {
         case INPUT_EMBEDDING: return launch_source<INPUT_EMBEDDING>(site, *arguments);
         case INPUT_RESIDUAL: return launch_source<INPUT_RESIDUAL>(site, *arguments);

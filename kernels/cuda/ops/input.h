@@ -39,7 +39,8 @@ typedef struct {
     device_slots slots;  // no history: there are no slots
 
     attention_partials partials;
-    uint32_t plan, head_size, kv_heads, group;
+    uint32_t plan, head_size, kv_heads;
+    divisor by_kv_head_columns;  // those of the query heads that share one
 
     weight_format format;
     bool tiled;
@@ -47,6 +48,10 @@ typedef struct {
 } input_arguments;
 
 status input_launch(const launch_site *site, const input_arguments *arguments);
+
+// The kernel that it prefers on Hopper, where that suits.
+bool input_fp8_suits(const input_arguments *arguments);
+status input_fp8_launch(const launch_site *site, const input_arguments *arguments);
 
 #ifdef __cplusplus
 }

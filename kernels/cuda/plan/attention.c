@@ -36,7 +36,7 @@ attention_regime attention_choose_regime(const step *batch, uint32_t group) {
     return wide * WIDE_PAGE_COST + WIDE_STEP_COST < narrow ? ATTENTION_WIDE : ATTENTION_NARROW;
 }
 
-void attention_fit(attention_setup *setup, const gpu_traits *gpu, const kv_shape *shape) {
+static void fit_kernel(attention_setup *setup, const gpu_traits *gpu, const kv_shape *shape) {
     uint32_t block_bytes = kv_block_bytes(shape->head_size, shape->format);
     uint32_t most_stages = (gpu->shared_bytes - CTA_OVERHEAD_BYTES) / block_bytes;
     if (setup->regime == ATTENTION_WIDE) {
@@ -56,6 +56,13 @@ void attention_fit(attention_setup *setup, const gpu_traits *gpu, const kv_shape
         gpu->sm_count * MIN(wanted, gpu->shared_bytes / (setup->stages * block_bytes + CTA_OVERHEAD_BYTES));
     setup->team_size = shape->kv_heads <= setup->ctas ? shape->kv_heads : 1;
     setup->ctas -= setup->ctas % setup->team_size;
+}
+
+void attention_fit(attention_setup *setup, const gpu_traits *gpu, const kv_shape *shape) {
+    fit_kernel(setup, gpu, shape);
+    setup->by_group = make_divisor(setup->group);
+    setup->by_team_size = make_divisor(setup->team_size);
+    setup->by_units = make_divisor(setup->kv_heads / setup->team_size);
 }
 
 uint32_t attention_tile_count(const attention_setup *setup, const step *batch) {

@@ -33,7 +33,8 @@ typedef struct {
     // A team of CTAs walks the same pages, a KV head each.
     // Heads are neighbours in memory, which reads faster.
     uint32_t team_size;
-    uint32_t partial_rows;  // the room for [split][token]
+    divisor by_group, by_team_size, by_units;  // a tile has a unit for each team of KV heads
+    uint32_t partial_rows;                     // the room for [split][token]
 } attention_setup;
 
 // The arrays of an attention_plan, in host memory.

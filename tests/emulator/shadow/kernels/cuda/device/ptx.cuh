@@ -186,6 +186,11 @@ DEVICE uint32_t subtract_fp16(uint32_t first, uint32_t second) {
     return on_halves([](auto a, auto b) { return to_fp16(from_fp16(a) - from_fp16(b)); }, first, second);
 }
 
+DEVICE uint32_t larger_magnitudes_bf16(uint32_t first, uint32_t second) {
+    return emulator::on_halves([](auto... bits) -> uint32_t { return std::max({(bits & 0x7fffU)...}); },
+                               first, second);
+}
+
 DEVICE uint32_t multiply_add_bf16(uint32_t first, uint32_t second, uint32_t third) {
     return emulator::on_halves(
         [](auto... bits) -> uint32_t { return bf16_from_float(fmaf(bf16_to_float(bits)...)); }, first, second,
