@@ -33,10 +33,11 @@ target_compile_definitions(emulated_cases_test PRIVATE EMULATED_GPU=true)
 target_link_libraries(emulated_cases_test PRIVATE dep::cmocka baton_kernel_checks)
 add_dependencies(emulated_cases_test emulated_cuda)
 
-# A sample of the table that reaches every kernel, in about a minute.
+# A sample of the table that reaches every kernel, in about two minutes.
 add_test(NAME emulator_cases_test COMMAND emulated_cases_test
   default/layers/int4 default/layers/fp8 portable/head/64/ default/attention/window-100 portable/attention/window-5/
   grouped/head/order default/grouped/down/order experts/absent/ default/experts/all-on-one/fp8 taps/mlp taps/router
+  default/attention/late-peak/head-128/kv-int8 default/long-step/head-128/ default/ranks/experts/halves/spread/fp8
   default/ranks/layers/bf16 default/sample/everything default/relay/window-5/
   default/copies/kv-int8/host default/multiply/one-operand)
 set_tests_properties(emulator_cases_test PROPERTIES TIMEOUT 1800 COST 1000)

@@ -1,12 +1,14 @@
-// NCCL's sum of BF16 and its gather of bytes, between processes that share memory. A lost rank goes
-// unnoticed.
+// NCCL's sum of BF16, and its gather and all-to-all of bytes, between processes that share memory. A lost
+// rank goes unnoticed.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <span>
 
 #include "common/compute/backend.h"
 #include "common/compute/formats.h"
@@ -18,6 +20,9 @@ struct Room {
     std::atomic<uint32_t> arrivals;
     struct {
         size_t bytes;
+        struct {
+            size_t offset, bytes;
+        } letters[MAX_RANKS];
         uint16_t values[16 << 20];
     } posts[MAX_RANKS];
 };
@@ -40,6 +45,32 @@ struct Communicator {
         ASSERT(room->posts[0].bytes == bytes);
     }
 };
+
+// The sends and receives of one group, by peer.
+struct Exchange {
+    Communicator *owner;
+    std::span<const uint8_t> sent[MAX_RANKS];
+    std::span<uint8_t> taken[MAX_RANKS];
+
+    void run() const {
+        auto &own = owner->room->posts[owner->rank];
+        for (size_t peer = 0, offset = 0; peer < MAX_RANKS; offset += sent[peer++].size()) {
+            ASSERT(offset + sent[peer].size() <= sizeof own.values);
+            own.letters[peer] = {offset, sent[peer].size()};
+            std::ranges::copy(sent[peer], reinterpret_cast<uint8_t *>(own.values) + offset);
+        }
+        owner->meet();
+        for (int peer = 0; peer < owner->ranks; peer++) {
+            const auto &post = owner->room->posts[peer];
+            auto [offset, bytes] = post.letters[owner->rank];
+            ASSERT(bytes == taken[peer].size());
+            std::copy_n(reinterpret_cast<const uint8_t *>(post.values) + offset, bytes, taken[peer].begin());
+        }
+        owner->meet();
+    }
+};
+
+thread_local Exchange open_group;
 
 }  // namespace
 
@@ -86,6 +117,26 @@ int ncclAllReduce(const void *in, uint16_t *out, size_t count, int, int, Communi
         }
         self->meet();
     });
+}
+
+int ncclGroupStart() {
+    open_group = {};
+    return 0;
+}
+
+int ncclSend(const uint8_t *in, size_t bytes, int, int peer, Communicator *self, cudaStream_t) {
+    open_group.owner = self;
+    open_group.sent[peer] = {in, bytes};
+    return 0;
+}
+
+int ncclRecv(uint8_t *out, size_t bytes, int, int peer, Communicator *, cudaStream_t) {
+    open_group.taken[peer] = {out, bytes};
+    return 0;
+}
+
+int ncclGroupEnd() {
+    return emulator::enqueue([group = open_group] { group.run(); });
 }
 
 int ncclAllGather(const void *in, uint8_t *out, size_t bytes, int, Communicator *self, cudaStream_t) {

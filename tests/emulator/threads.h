@@ -12,7 +12,7 @@
 
 namespace emulator {
 
-constexpr uint32_t SM_COUNT = 24, SHARED_BYTES = 227 << 10;
+constexpr uint32_t SM_COUNT = 32, SHARED_BYTES = 227 << 10;
 constexpr uint32_t SHARED_BASE = 1024;  // the address of a CTA's dynamic shared memory
 
 struct Launch {

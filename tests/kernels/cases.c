@@ -49,6 +49,7 @@
 #define WIDTHS_8B .hidden = 4096, .ffn = 14336, .kv_heads = 8, .group = 4, .head_size = 128, .context = 24
 #define LARGE (GPU_ONLY | WITH_GENERATED_WEIGHTS)
 #define LONG WITH_LONG_STEPS
+#define LONGEST (WITH_LONG_STEPS | WITH_EMULATED_LONG_STEP)
 #define EXPERTS(count, active, width) .experts = (count), .active_experts = (active), .expert_ffn = (width)
 #define WIDTHS_30B .hidden = 2048, EXPERTS(128, 8, 768), .context = 48
 #define PENALTIES .repetition_penalty = 1.3F, .presence_penalty = 0.7F, .frequency_penalty = 0.4F
@@ -80,11 +81,17 @@ const kernel_case kernel_cases[] = {
     ATTENTION("window-64", .group = 4, .window = 64),
     ATTENTION("window-100/head-128", .group = 2, .head_size = 128, .window = 100),
     ATTENTION("context-2500", .features = WITH_LOCAL_HEAD, .group = 3, .context = 2500),
+    // A token that came a page or two before far outscores all of the first page.
+    ATTENTION("late-peak/head-128", .features = WITH_LOCAL_HEAD, .group = 2, .head_size = 128,
+              .context = 900),
     ATTENTION("context-2500/window-1000", .group = 2, .context = 2500, .window = 1000),
     ATTENTION("context-20000/head-128", .features = GPU_ONLY, .group = 4, .head_size = 128, .context = 20000),
     OVER_KV("attention/context-131072/kv-int8", KV_INT8, .features = GPU_ONLY, .hidden = 64, .group = 2,
             .head_size = 128, .context = 131072),
 
+    LAYERS("long-step/fp8", FP8, .features = LONGEST, .hidden = 192, .ffn = 576, .group = 3, .context = 700),
+    LAYERS("long-step/head-128/fp8", FP8, .features = LONGEST | WITH_BIAS | WITH_HEAD_NORM, .group = 2,
+           .head_size = 128, .context = 700),
     EACH_FORMAT(LAYERS, "layers", .features = WITH_KV_PROGRAM | WITH_GENERATED_WEIGHTS, .hidden = 192,
                 .group = 3),
     GATE_UP("8b/gate-up/int4", INT4, .features = LARGE, WIDTHS_8B),
@@ -173,6 +180,17 @@ const kernel_case kernel_cases[] = {
     RANKS("experts/spread/int4", BODY_LAYERS, INT4, 2, .kv = KV_BF16, .features = WITH_SPREAD_EXPERTS,
           .kv_heads = 2, EXPERTS(8, 2, 192), .context = 100),
     RANKS("experts/cut/fp8", BODY_MLP, FP8, 2, .features = LONG, EXPERTS(8, 2, 384)),
+    RANKS("experts/halves/cut/int4", BODY_LAYERS, INT4, 2, .kv = KV_BF16, .features = LONGEST, .kv_heads = 2,
+          EXPERTS(8, 2, 128), .context = 100),
+    RANKS("experts/halves/spread/fp8", BODY_LAYERS, FP8, 2, .kv = KV_BF16,
+          .features = LONGEST | WITH_SPREAD_EXPERTS | WITH_KV_PROGRAM, .kv_heads = 2, EXPERTS(8, 2, 64),
+          .context = 100),
+    RANKS("experts/halves/spread/three/bf16", BODY_LAYERS, BF16, 3, .kv = KV_BF16,
+          .features = LONGEST | WITH_SPREAD_EXPERTS, .ffn = 192, .kv_heads = 3, EXPERTS(6, 2, 64),
+          .context = 100),
+    // So many experts keep the step whole.
+    RANKS("experts/whole/spread/int4", BODY_LAYERS, INT4, 2, .kv = KV_BF16,
+          .features = LONGEST | WITH_SPREAD_EXPERTS, .kv_heads = 2, EXPERTS(32, 2, 64), .context = 100),
     RANKS("three/int8", BODY_LAYERS, INT8, 3, .features = CPU_ONLY, .ffn = 192, .kv_heads = 3),
     RANKS("four/bf16", BODY_LAYERS, BF16, 4, .kv = KV_BF16, .features = CPU_ONLY | WITH_KV_PROGRAM,
           .kv_heads = 2, .group = 2),

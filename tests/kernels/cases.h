@@ -45,6 +45,7 @@ enum {
     WITH_ABSENT_EXPERTS = 1 << 28,
     WITH_SPREAD_EXPERTS = 1 << 29,  // a rank has some experts whole, instead of a part of each
     CPU_ONLY = 1 << 30,
+    WITH_EMULATED_LONG_STEP = 1U << 31,  // an emulated GPU gets the longest step, and no other
 };
 
 typedef struct kernel_case kernel_case;

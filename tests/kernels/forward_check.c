@@ -125,8 +125,12 @@ static status run_ragged_chunks(trial *self, uint32_t count) {
 }
 
 static status run_batches(trial *self, const target *where, size_t first_count, size_t count_stride) {
-    size_t end_count =
-        COUNT_OF(token_counts) - (where->emulated || !fixture_has(self->source, WITH_LONG_STEPS));
+    bool longest_alone = where->emulated && fixture_has(self->source, WITH_EMULATED_LONG_STEP);
+    size_t end_count = COUNT_OF(token_counts);
+    if (longest_alone)
+        first_count = end_count - 1;
+    else if (where->emulated || !fixture_has(self->source, WITH_LONG_STEPS))
+        end_count--;
     uint32_t page_count = self->table_length, most_tokens = token_counts[end_count - 1];
     for (size_t i = first_count; uses_kv(self) && i < end_count; i += count_stride) {
         uint32_t chunks = MIN(token_counts[i], MOST_CHUNKS + token_counts[i] / self->source->test.context);
@@ -140,7 +144,7 @@ static status run_batches(trial *self, const target *where, size_t first_count, 
     }
     TRY(cache_text(self));
     for (size_t i = first_count; i < end_count; i += count_stride) {
-        if (where->emulated && token_counts[i] > EMULATED_TOKENS) break;
+        if (where->emulated && !longest_alone && token_counts[i] > EMULATED_TOKENS) break;
         if (token_counts[i] <= (where->emulated ? EMULATED_SEQUENCES : MOST_SEQUENCES))
             TRY(run_single_tokens(self, token_counts[i]));
         TRY(run_ragged_chunks(self, token_counts[i]));

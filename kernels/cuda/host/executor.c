@@ -134,7 +134,8 @@ void executor_unload(executor *self) {
 }
 
 status executor_join(executor *self, const group_id *id, double timeout_s) {
-    TRY(nccl_group_join(&self->model.group, id, &self->model.shape, timeout_s));
+    TRY(nccl_group_join(&self->model.group, id, &self->model.shape, self->model.experts.parcels != NULL,
+                        timeout_s));
     self->fences.group = &self->model.group;
     return STATUS_OK;
 }

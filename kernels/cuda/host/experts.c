@@ -1,4 +1,5 @@
 // Lowers a layer of experts: the router's scores, the choice of routes, and the two products.
+#include "kernels/cuda/host/collectives.h"
 #include "kernels/cuda/host/prefetch.h"
 #include "kernels/cuda/host/products.h"
 #include "kernels/cuda/ops/score.h"
@@ -6,15 +7,43 @@
 // Beyond this, reading the router's weights for each token costs more than a kernel.
 enum { SCORE_TOKENS = 8 };
 
-// Ranks are left out, as their routing clears rows of the product that it would still be reading.
 static bool scores_directly(const lowering *self, const device_op *router) {
     return self->shape.tokens <= SCORE_TOKENS && router->weights.columns <= SCORE_MAX_COLUMNS &&
-           self->model->shape.ranks <= 1 && !self->embedding && !self->product.plain && !self->options.taps;
+           !self->embedding && !self->product.plain && !self->options.taps;
+}
+
+static route_arguments describe_routing(const lowering *self, const device_op *gate_up) {
+    const device_model *model = self->model;
+    return (route_arguments){.step = model->step,
+                             .first_token = self->first_token,
+                             .residual = self->residual,
+                             .added = self->before_scores,
+                             .column_scales = gate_up->column_scales,
+                             .norm_epsilon = model->shape.norm_epsilon,
+                             .weights = gate_up->weights,
+                             .scores = self->product,
+                             .experts = model->shape.experts,
+                             .held = gate_up->held_experts,
+                             .normalize = model->shape.normalize_routes,
+                             .slots = gate_up->expert_slots,
+                             .totals = model->experts.totals + (size_t)gate_up->layer * model->shape.experts,
+                             .routes.active = model->shape.active_experts,
+                             .parcels = self->parcels,
+                             .parcel_bytes = model->experts.parcel_bytes};
+}
+
+static status route_at_home(lowering *self, const device_op *router) {
+    lowering home = home_part(self);
+    TRY(lower_product(&home, router));
+    route_arguments routing = describe_routing(&home, router + 1);
+    TRY(route_pack_launch(&home.site, &routing, home.shape.tokens));
+    return dispatch_parcels(self);
 }
 
 status lower_router(lowering *self, const device_op *operation) {
     const device_model *model = self->model;
     if (self->options.taps) TRY(tap_norm(self, operation));
+    if (routes_at_home(self, operation)) return route_at_home(self, operation);
     if (!scores_directly(self, operation)) return lower_product(self, operation);
     score_arguments arguments = {
         .residual = self->residual,
@@ -42,7 +71,7 @@ static matmul_arguments describe_expert_matmul(lowering *self, const device_op *
                         .held = gate_up->held_experts,
                         .formats = {gate_up[0].weights.format, gate_up[1].weights.format}};
     device_routes routes = {
-        .tally = (route_tally *)(buffers->tallies + gate_up->layer * model_tally_bytes(model, tokens)),
+        .tally = (route_tally *)(self->tallies + gate_up->layer * model_tally_bytes(model, tokens)),
         .places = buffers->places,
         .weights = buffers->weights,
         .targets = buffers->targets,
@@ -54,34 +83,22 @@ static matmul_arguments describe_expert_matmul(lowering *self, const device_op *
 }
 
 status lower_experts(lowering *self, const device_op *gate_up) {
-    const device_model *model = self->model;
     const device_op *down = gate_up + 1;
     matmul_arguments first = describe_expert_matmul(self, gate_up, gate_up),
                      second = describe_expert_matmul(self, gate_up, down);
     // The first cannot start on its weights before the routes are known, so it has no early loads to
     // throttle.
     first.own.plan.early_stages_in_flight = first.own.plan.stages_in_flight;
-    route_arguments routing = {
-        .step = model->step,
-        .residual = self->residual,
-        .added = self->before_scores,
-        .column_scales = gate_up->column_scales,
-        .norm_epsilon = model->shape.norm_epsilon,
-        .weights = gate_up->weights,
-        .target = first.input,
-        .scores = self->product,
-        .experts = model->shape.experts,
-        .held = gate_up->held_experts,
-        .normalize = model->shape.normalize_routes,
-        .slots = gate_up->expert_slots,
-        .totals = model->experts.totals + (size_t)gate_up->layer * model->shape.experts,
-        .routes = first.routes,
-        .product = second.product};
+    route_arguments routing = describe_routing(self, gate_up);
+    routing.target = first.input;
+    routing.routes = first.routes;
     prefetch_experts(self, gate_up, &routing, &first);
     self->before_scores = (matrix_product){};
     launch_site site = next_site(self, gate_up, PREPARE);
-    TRY(route_launch(&site, &routing, self->shape.tokens));
+    TRY((routes_at_home(self, gate_up - 1) ? route_unpack_launch : route_launch)(&site, &routing,
+                                                                                 self->shape.tokens));
     TRY(launch_matmul(self, gate_up, &first));
     TRY(make_input(self, down, down, &second));
-    return launch_matmul(self, down, &second);
+    TRY(launch_matmul(self, down, &second));
+    return gate_up->expert_slots ? flatten_product(self, self->site, second.routes.places) : STATUS_OK;
 }

@@ -1,6 +1,7 @@
-#include "kernels/cuda/host/lowering.h"
+#include <string.h>
+
+#include "kernels/cuda/host/collectives.h"
 #include "kernels/cuda/ops/attention.h"
-#include "kernels/cuda/ops/collect.h"
 #include "kernels/cuda/ops/heads.h"
 #include "kernels/cuda/ops/sample.h"
 
@@ -58,34 +59,21 @@ static status sample(lowering *self, const device_op *operation) {
     return sample_launch(&site, &arguments, self->shape.outputs);
 }
 
-static status all_reduce(lowering *self, const device_op *operation) {
-    const device_model *model = self->model;
-    matrix_product *product = &self->product;
-    if (product->data != self->summed) {
-        launch_site site = next_site(self, operation, MAIN);
-        TRY(product_flatten_launch(&site, product, self->shape.tokens, self->summed));
-        *product = (matrix_product){.data = self->summed, .width = product->width, .splits = 1};
-    }
-    self->site.chained = false;
-    size_t count = (size_t)self->shape.tokens * product->width;
-    if (!self->sum_ended) return nccl_group_sum(&model->group, self->site.stream, product->data, count);
-    return nccl_group_sum_aside(&model->group, self->site.stream, product->data, count, self->sum_ended);
-}
-
-static status all_gather(lowering *self, const device_op *operation) {
-    const device_model *model = self->model;
-    join_arguments arguments = {.parts = model->edited_logits,
-                                .ranks = model->shape.ranks,
-                                .rank_width = self->product.width,
-                                .rank_columns = rank_vocabulary(&model->shape),
-                                .whole = model->logits,
-                                .width = model->logit_width};
-    TRY(nccl_group_gather(&model->group, self->site.stream, self->product.data, model->edited_logits,
-                          sizeof(float) * self->shape.outputs * arguments.rank_width));
-    self->product.width = model->logit_width;
-    self->site.chained = false;
-    launch_site site = next_site(self, operation, MAIN);
-    return logits_join_launch(&site, &arguments, self->shape.outputs);
+lowering lowering_part(const lowering *whole, uint32_t first_token, uint32_t end_token) {
+    const device_model *model = whole->model;
+    size_t heads = (size_t)first_token * model->shape.query_heads, head_size = model->shape.kv.head_size;
+    lowering part = *whole;
+    part.first_token += first_token;
+    part.shape.tokens = end_token - first_token;
+    memset(part.plans, 0, sizeof part.plans);
+    part.residual.data = (uint8_t *)part.residual.data + first_token * residual_row_bytes(&part.residual);
+    part.summed += (size_t)first_token * part.residual.width;
+    if (part.parcels) part.parcels += first_token * model->experts.parcel_bytes;
+    part.partials.values += heads * head_size;
+    part.partials.weights += heads;
+    part.queries.rows += heads * head_size * 2;
+    if (part.queries.scales) part.queries.scales += heads;
+    return part;
 }
 
 status lower_operation(lowering *self, const device_op *operation) {
@@ -98,12 +86,12 @@ status lower_operation(lowering *self, const device_op *operation) {
         case OP_ROUTE: return lower_router(self, operation);
         case OP_EXPERT_GATE_UP: return lower_experts(self, operation);
         case OP_EXPERT_DOWN: return STATUS_OK;
-        case OP_ALL_REDUCE: return all_reduce(self, operation);
+        case OP_ALL_REDUCE: return lower_all_reduce(self, operation);
         case OP_LOGITS:
             // The head's norm sees output rows alone.
             if (self->embedding) TRY(lower_residual(self, operation - 1));
             return outputs ? lower_product(self, operation) : STATUS_OK;
-        case OP_ALL_GATHER: return outputs ? all_gather(self, operation) : STATUS_OK;
+        case OP_ALL_GATHER: return outputs ? lower_all_gather(self, operation) : STATUS_OK;
         case OP_SAMPLE: return outputs ? sample(self, operation) : STATUS_OK;
         default: return lower_product(self, operation);
     }
@@ -125,15 +113,17 @@ status forward_launch(const device_model *model, const launch_site *site, const 
                      .options = *options,
                      .residual = model->residual,
                      .partials = model->partials,
-                     .summed = model->summed};
+                     .summed = model->summed,
+                     .received = model->experts.received,
+                     .parcels = model->experts.parcels,
+                     .tallies = model->experts.tallies};
     attention_setup setup = model_attention_setup(model, &site->gpu, 0, shape->regime);
     self.queries = (attention_queries){model->queries.rows,
                                        setup.kernel == ATTENTION_GENERAL ? NULL : model->queries.scales,
                                        setup.kernel == ATTENTION_WIDE_INT8};
     if (model->shape.experts)
-        CUDA_TRY(cudaMemsetAsync(model->experts.tallies, 0,
-                                 model->shape.kv.layers * model_tally_bytes(model, shape->tokens),
-                                 site->stream));
+        CUDA_TRY(
+            cudaMemsetAsync(self.tallies, 0, model_step_tally_bytes(model, shape->tokens), site->stream));
     const device_op *each = model->ops;
     if (overlap_pays(&self)) TRY(lower_overlapped(&self, &each));
     for (; each < model->ops + model->shape.op_count; each++) {

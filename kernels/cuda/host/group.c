@@ -22,6 +22,11 @@ static struct {
                          cudaStream_t stream);
     int (*ncclAllGather)(const void *in, void *out, size_t count, int type, communicator *self,
                          cudaStream_t stream);
+    int (*ncclSend)(const void *in, size_t count, int type, int peer, communicator *self,
+                    cudaStream_t stream);
+    int (*ncclRecv)(void *out, size_t count, int type, int peer, communicator *self, cudaStream_t stream);
+    int (*ncclGroupStart)(void);
+    int (*ncclGroupEnd)(void);
     const char *(*ncclGetErrorString)(int error);
 } nccl;
 
@@ -32,7 +37,8 @@ static status load_nccl(void) {
     if (library && FIND(library, ncclGetUniqueId) && FIND(library, ncclCommInitRank) &&
         FIND(library, ncclCommAbort) && FIND(library, ncclCommDestroy) &&
         FIND(library, ncclCommGetAsyncError) && FIND(library, ncclAllReduce) &&
-        FIND(library, ncclAllGather) && FIND(library, ncclGetErrorString))
+        FIND(library, ncclAllGather) && FIND(library, ncclSend) && FIND(library, ncclRecv) &&
+        FIND(library, ncclGroupStart) && FIND(library, ncclGroupEnd) && FIND(library, ncclGetErrorString))
         return STATUS_OK;
     return fail(STATUS_FAILED_PRECONDITION,
                 "several ranks need NCCL (%s): install it, or add its folder to LD_LIBRARY_PATH", dlerror());
@@ -54,12 +60,25 @@ status nccl_group_sum(const nccl_group *self, cudaStream_t stream, void *values,
         "adding up the ranks' products");
 }
 
-status nccl_group_sum_aside(const nccl_group *self, cudaStream_t stream, void *values, size_t count,
-                            cudaEvent_t ended) {
-    CUDA_TRY(cudaEventRecord(self->values_ready, stream));
-    CUDA_TRY(cudaStreamWaitEvent(self->side, self->values_ready, 0));
-    TRY(nccl_group_sum(self, self->side, values, count));
-    return cuda_status(cudaEventRecord(ended, self->side), "marking a sum");
+status nccl_group_exchange(const nccl_group *self, cudaStream_t stream, const nccl_block *sent,
+                           const nccl_block *taken) {
+    int result = nccl.ncclGroupStart();
+    for (int rank = 0; rank < (int)self->ranks && result == NCCL_SUCCESS; rank++) {
+        if (sent[rank].bytes)
+            result = nccl.ncclSend(sent[rank].data, sent[rank].bytes, NCCL_UINT8, rank, self->communicator,
+                                   stream);
+        if (taken[rank].bytes && result == NCCL_SUCCESS)
+            result = nccl.ncclRecv(taken[rank].data, taken[rank].bytes, NCCL_UINT8, rank, self->communicator,
+                                   stream);
+    }
+    int ended = nccl.ncclGroupEnd();
+    return nccl_status(result == NCCL_SUCCESS ? ended : result, "exchanging tokens");
+}
+
+status nccl_group_step_aside(const nccl_group *self, cudaStream_t *stream) {
+    CUDA_TRY(cudaEventRecord(self->values_ready, *stream));
+    *stream = self->side;
+    return cuda_status(cudaStreamWaitEvent(self->side, self->values_ready, 0), "starting a collective");
 }
 
 status nccl_group_gather(const nccl_group *self, cudaStream_t stream, const void *own, void *all,
@@ -72,10 +91,18 @@ status nccl_group_gather(const nccl_group *self, cudaStream_t stream, const void
 typedef struct {
     nccl_group group;
     group_id id;
-    int gpu, rank, ranks;
+    int gpu, rank;
+    bool exchanges;
     status result;
     char message[STATUS_MESSAGE_BYTES];
 } joining;
+
+static status exchange_scratch(const nccl_group *group, uint8_t *scratch, size_t bytes) {
+    nccl_block blocks[2 * MAX_RANKS];
+    bytes /= COUNT_OF(blocks);
+    for (size_t i = 0; i < COUNT_OF(blocks); i++) blocks[i] = (nccl_block){scratch + i * bytes, bytes};
+    return nccl_group_exchange(group, cudaStreamPerThread, blocks, blocks + MAX_RANKS);
+}
 
 // NCCL picks an algorithm by a message's size, and connects for each when it is first used.
 static status connect_ranks(const joining *self) {
@@ -89,6 +116,7 @@ static status connect_ranks(const joining *self) {
         if (result == STATUS_OK)
             result = nccl_group_gather(&self->group, cudaStreamPerThread,
                                        (uint8_t *)scratch + (size_t)self->rank * share, scratch, share);
+        if (result == STATUS_OK && self->exchanges) result = exchange_scratch(&self->group, scratch, bytes);
     }
     if (result == STATUS_OK)
         result = cuda_status(cudaStreamSynchronize(cudaStreamPerThread), "connecting the ranks");
@@ -99,9 +127,9 @@ static status connect_ranks(const joining *self) {
 static void *join(void *context) {
     joining *self = context;
     cudaSetDevice(self->gpu);
-    self->result =
-        nccl_status(nccl.ncclCommInitRank(&self->group.communicator, self->ranks, self->id, self->rank),
-                    "joining the ranks (NCCL_DEBUG=WARN says why)");
+    self->result = nccl_status(
+        nccl.ncclCommInitRank(&self->group.communicator, (int)self->group.ranks, self->id, self->rank),
+        "joining the ranks (NCCL_DEBUG=WARN says why)");
     if (self->result == STATUS_OK) self->result = connect_ranks(self);
     snprintf(self->message, sizeof self->message, "%s", status_message());
     return NULL;
@@ -111,22 +139,23 @@ static status open_side(nccl_group *self) {
     int lowest, highest;
     CUDA_TRY(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
     CUDA_TRY(cudaStreamCreateWithPriority(&self->side, cudaStreamNonBlocking, highest));
-    for (size_t i = 0; i < COUNT_OF(self->sums_ended); i++)
-        CUDA_TRY(cudaEventCreateWithFlags(&self->sums_ended[i], cudaEventDisableTiming));
+    for (size_t i = 0; i < COUNT_OF(self->ended); i++)
+        CUDA_TRY(cudaEventCreateWithFlags(&self->ended[i], cudaEventDisableTiming));
     return cuda_status(cudaEventCreateWithFlags(&self->values_ready, cudaEventDisableTiming),
                        "making an event");
 }
 
-status nccl_group_join(nccl_group *self, const group_id *id, const program *code, double timeout_s) {
+status nccl_group_join(nccl_group *self, const group_id *id, const program *code, bool exchanges,
+                       double timeout_s) {
     TRY(load_nccl());
     int gpu = 0;
     CUDA_TRY(cudaGetDevice(&gpu));
     joining *job = NEW(joining);
-    *job = (joining){.group.timeout_s = timeout_s,
+    *job = (joining){.group = {.timeout_s = timeout_s, .ranks = code->ranks},
                      .id = *id,
                      .gpu = gpu,
                      .rank = (int)code->rank,
-                     .ranks = (int)code->ranks};
+                     .exchanges = exchanges};
     pthread_t thread;
     if (pthread_create(&thread, NULL, join, job) != 0) {
         free(job);
@@ -148,7 +177,7 @@ status nccl_group_join(nccl_group *self, const group_id *id, const program *code
 void nccl_group_leave(nccl_group *self, bool stuck) {
     if (self->communicator) (stuck ? nccl.ncclCommAbort : nccl.ncclCommDestroy)(self->communicator);
     if (self->side) cudaStreamDestroy(self->side);
-    cudaEvent_t events[] = {self->values_ready, self->sums_ended[0], self->sums_ended[1]};
+    cudaEvent_t events[] = {self->values_ready, self->ended[0], self->ended[1]};
     for (size_t i = 0; i < COUNT_OF(events); i++)
         if (events[i]) cudaEventDestroy(events[i]);
 }

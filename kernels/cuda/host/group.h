@@ -8,13 +8,15 @@
 typedef struct {
     struct nccl_communicator *communicator;  // NULL until joined
     double timeout_s;
-    cudaStream_t side;  // for sums that run beside other work
-    cudaEvent_t values_ready, sums_ended[2];
+    uint32_t ranks;
+    cudaStream_t side;  // for collectives that run beside other work
+    cudaEvent_t values_ready, ended[2];
 } nccl_group;
 
 status nccl_group_make_id(group_id *out);
-// Waits for the other ranks, and connects to them.
-status nccl_group_join(nccl_group *self, const group_id *id, const program *code, double timeout_s);
+// Waits for the other ranks, and connects to them, with `exchanges` each to each.
+status nccl_group_join(nccl_group *self, const group_id *id, const program *code, bool exchanges,
+                       double timeout_s);
 // If `stuck`, ends the collectives that still run. Graphs that use the group must be destroyed first.
 void nccl_group_leave(nccl_group *self, bool stuck);
 
@@ -23,8 +25,17 @@ status nccl_group_check(const nccl_group *self, double waited_s);
 
 // In place, on BF16.
 status nccl_group_sum(const nccl_group *self, cudaStream_t stream, void *values, size_t count);
-// The same after what `stream` has queued so far, without holding it up. Then records one of `sums_ended`.
-status nccl_group_sum_aside(const nccl_group *self, cudaStream_t stream, void *values, size_t count,
-                            cudaEvent_t ended);
 status nccl_group_gather(const nccl_group *self, cudaStream_t stream, const void *own, void *all,
                          size_t own_bytes);
+
+typedef struct {
+    void *data;
+    size_t bytes;
+} nccl_block;
+
+// An all-to-all. Both arrays are [rank], and blocks may be empty.
+status nccl_group_exchange(const nccl_group *self, cudaStream_t stream, const nccl_block *sent,
+                           const nccl_block *taken);
+
+// Replaces a stream with the side one, which first waits for what that has queued so far.
+status nccl_group_step_aside(const nccl_group *self, cudaStream_t *stream);

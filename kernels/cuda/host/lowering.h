@@ -11,13 +11,19 @@ typedef struct {
     launch_site site;
     forward_options options;
 
-    // A pass may cover half a step. These buffers then begin at its first token.
+    // A pass may cover part of a step. These buffers then begin at its first token.
     uint32_t first_token;
     device_residual residual;
     attention_queries queries;
     attention_partials partials;
     uint16_t *summed;
-    cudaEvent_t sum_ended;  // NULL for a whole step, whose all-reduces are on its own stream
+    uint8_t *parcels;
+
+    // Each half of a step has its own of these.
+    uint16_t *received;
+    uint8_t *tallies;
+    cudaEvent_t collective_ended;  // NULL for a whole step, whose collectives are on its own stream
+    bool collective_pending;
 
     const uint16_t *embedding;     // not yet in the residual
     matrix_product product;        // not yet consumed
@@ -43,6 +49,12 @@ static inline bool precedes(const lowering *self, const device_op *operation, op
     return operation + 1 < self->model->ops + self->model->shape.op_count && operation[1].kind == kind;
 }
 
+static inline size_t residual_row_bytes(const device_residual *residual) {
+    return residual->width * (residual->is_float ? sizeof(float) : sizeof(uint16_t));
+}
+
+// A pass over some of the tokens of another.
+lowering lowering_part(const lowering *whole, uint32_t first_token, uint32_t end_token);
 status lower_operation(lowering *self, const device_op *operation);
 
 bool overlap_pays(const lowering *whole);
@@ -55,5 +67,7 @@ status lower_product(lowering *self, const device_op *operation);
 status lower_router(lowering *self, const device_op *operation);
 // The same for OP_EXPERT_GATE_UP and the OP_EXPERT_DOWN after it.
 status lower_experts(lowering *self, const device_op *gate_up);
+// Adds self->product up into self->summed. With `places`, a route that has none is left out.
+status flatten_product(lowering *self, launch_site site, const uint32_t *places);
 // Brings the residual up to date. The next norm normally does that on its way.
 status lower_residual(lowering *self, const device_op *operation);

@@ -46,6 +46,8 @@ static void add_needs(device_model *self, const device_op *operation, matrix_nee
         lines = routes + (size_t)operation->held_experts * MATMUL_MAX_EXPERT_TILE_TOKENS;
         needs->places = MAX(needs->places, lines);
     }
+    if (operation->kind == OP_EXPERT_GATE_UP && operation->held_experts < self->shape.experts)
+        self->experts.parcel_bytes = MAX(self->experts.parcel_bytes, route_parcel_bytes(weights));
     switch (operation->kind) {
         case OP_EMBED: break;
         case OP_LOGITS: self->logit_width = weights->rows * MAX(self->shape.ranks, 1); break;
@@ -66,12 +68,17 @@ static void add_needs(device_model *self, const device_op *operation, matrix_nee
 static void place_expert_buffers(device_model *self, size_t places, arena *memory) {
     expert_buffers *own = &self->experts;
     size_t layers = self->shape.kv.layers, routes = (size_t)self->limits.tokens * self->shape.active_experts;
-    own->tallies = arena_take(memory, layers * model_tally_bytes(self, self->limits.tokens));
+    own->tallies = arena_take(memory, model_step_tally_bytes(self, self->limits.tokens));
     own->places = ARENA_ARRAY(memory, uint32_t, routes);
     own->weights = ARENA_ARRAY(memory, float, routes);
     own->targets = ARENA_ARRAY(memory, uint32_t, places);
     own->totals = ARENA_ARRAY(memory, uint64_t, layers * self->shape.experts);
     own->gated = arena_take(memory, own->gated_bytes);
+    if (!own->parcel_bytes) return;
+    size_t tokens = self->limits.tokens;
+    own->parcels = arena_take(memory, tokens * own->parcel_bytes);
+    own->received = ARENA_ARRAY(memory, uint16_t,
+                                (tokens + 2 * (size_t)MAX_RANKS) * ROUND_UP(self->shape.hidden, ROW_UNIT));
 }
 
 static void place_matrix_buffers(device_model *self, arena *memory) {
@@ -83,7 +90,7 @@ static void place_matrix_buffers(device_model *self, arena *memory) {
     self->product = arena_take(memory, self->product_bytes);
     if (needs.blas) self->blas.workspace = arena_take(memory, BLAS_WORKSPACE_BYTES);
     if (self->shape.experts) place_expert_buffers(self, needs.places, memory);
-    if (self->shape.ranks > 1)
+    if (self->shape.ranks > 1 || self->experts.parcel_bytes)
         self->summed = ARENA_ARRAY(memory, uint16_t,
                                    (size_t)self->limits.tokens *ROUND_UP(self->shape.hidden, ROW_UNIT));
 }

@@ -15,6 +15,10 @@ typedef struct {
     uint64_t *totals;  // [layer][expert]
     void *gated;       // first the router's scores
     size_t gated_bytes;
+    // Only if some experts are on other ranks.
+    uint8_t *parcels;  // [token][parcel_bytes]
+    size_t parcel_bytes;
+    uint16_t *received;  // [rank][token that this rank is the home of][width], for each half of a step
 } expert_buffers;
 
 typedef struct {
@@ -36,7 +40,7 @@ typedef struct {
     int32_t *token_sums;
     void *product;
     size_t product_bytes;
-    uint16_t *summed;  // a product that the ranks add up
+    uint16_t *summed;  // a product with its splits added up, for the ranks to add
     expert_buffers experts;
     attention_queries queries;
     attention_partials partials;
@@ -62,6 +66,10 @@ static inline uint32_t model_more_tiles(uint32_t tokens) { return tokens / MATMU
 static inline size_t model_tally_bytes(const device_model *self, uint32_t tokens) {
     return ROUND_UP(sizeof(route_tally) + sizeof(uint32_t) * self->shape.experts * model_more_tiles(tokens),
                     256);
+}
+// For every layer, whether the step runs whole or in halves.
+static inline size_t model_step_tally_bytes(const device_model *self, uint32_t tokens) {
+    return self->shape.kv.layers * (model_tally_bytes(self, tokens) + 2 * model_tally_bytes(self, 0));
 }
 // The index of a window in `windows`, or window_count.
 uint32_t model_find_window(const device_model *self, uint32_t window);

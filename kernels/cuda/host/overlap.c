@@ -1,59 +1,52 @@
-// Hides a long step's all-reduces. Only attention mixes tokens, so everything else runs on two halves of the
-// step in turn, and one half's sum crosses the links while the other half computes.
+// Hides a long step's collectives. Only attention mixes tokens, so everything else runs on two halves of the
+// step in turn, and one half's values cross the links while the other half computes.
 #include "kernels/cuda/host/lowering.h"
 
 // With fewer, the products would be bound by reading their weights twice.
-enum { LEAST_TOKENS = 1024 };
+enum { LEAST_TOKENS = 1024, LEAST_EXPERT_TOKENS = 256 };
 
 bool overlap_pays(const lowering *whole) {
     const program *code = &whole->model->shape;
-    return code->ranks > 1 && !code->experts && whole->options.layer_written && !whole->options.taps &&
-           whole->shape.tokens >= LEAST_TOKENS && whole->site.gpu.sm_count >= 2 * COLLECTIVE_SMS;
+    uint32_t tokens = whole->shape.tokens;
+    return code->ranks > 1 && whole->options.layer_written && !whole->options.taps &&
+           tokens >= LEAST_TOKENS && tokens * code->active_experts >= LEAST_EXPERT_TOKENS * code->experts &&
+           whole->site.gpu.sm_count >= 2 * COLLECTIVE_SMS;
 }
 
-static lowering take_half(const lowering *whole, uint32_t first_token, uint32_t end_token,
-                          cudaEvent_t summed) {
-    const program *code = &whole->model->shape;
-    size_t elements = (size_t)first_token * whole->residual.width,
-           heads = (size_t)first_token * code->query_heads;
-    lowering half = *whole;
-    half.first_token = first_token;
-    half.shape.tokens = end_token - first_token;
-    half.sum_ended = summed;
+static lowering take_half(const lowering *whole, uint32_t index) {
+    const device_model *model = whole->model;
+    uint32_t tokens = whole->shape.tokens, middle = ROUND_UP(tokens / 2, MATMUL_MAX_TILE_TOKENS);
+    lowering half = index == 0 ? lowering_part(whole, 0, middle) : lowering_part(whole, middle, tokens);
+    half.collective_ended = model->group.ended[index];
     half.site.gpu.sm_count -= COLLECTIVE_SMS;
-    half.summed += elements;
-    half.residual.data = (uint8_t *)half.residual.data + elements * (half.residual.is_float ? 4 : 2);
-    half.partials.values += heads * code->kv.head_size;
-    half.partials.weights += heads;
-    half.queries.rows += heads * code->kv.head_size * 2;
-    if (half.queries.scales) half.queries.scales += heads;
+    if (index == 1 && half.tallies) half.tallies += model->shape.kv.layers * model_tally_bytes(model, middle);
+    if (index == 1 && half.received) half.received += (size_t)(middle + MAX_RANKS) * half.residual.width;
     return half;
 }
 
-static status await_sum(lowering *half) {
-    half->site.chained = false;
-    return cuda_status(cudaStreamWaitEvent(half->site.stream, half->sum_ended, 0), "waiting for a sum");
+static status await_collective(lowering *half) {
+    half->site.chained = half->collective_pending = false;
+    return cuda_status(cudaStreamWaitEvent(half->site.stream, half->collective_ended, 0),
+                       "waiting for a collective");
 }
 
 static bool is_for_halves(const device_op *operation) {
     return operation->kind != OP_ATTENTION && operation->kind != OP_LOGITS;
 }
 
-// Lowers operations up to and including the next all-reduce, and moves past them.
+// Lowers operations up to and including the next collective, and moves past them.
 static status lower_stretch(lowering *half, const device_op **next) {
     const device_op *end = half->model->ops + half->model->shape.op_count;
-    TRY(await_sum(half));
+    TRY(await_collective(half));
     do {
         TRY(lower_operation(half, (*next)++));
-    } while (*next < end && is_for_halves(*next) && (*next)[-1].kind != OP_ALL_REDUCE);
+    } while (*next < end && is_for_halves(*next) && !half->collective_pending);
     return STATUS_OK;
 }
 
 status lower_overlapped(lowering *whole, const device_op **next) {
     const device_model *model = whole->model;
-    uint32_t tokens = whole->shape.tokens, middle = ROUND_UP(tokens / 2, MATMUL_MAX_TILE_TOKENS);
-    lowering halves[2] = {take_half(whole, 0, middle, model->group.sums_ended[0]),
-                          take_half(whole, middle, tokens, model->group.sums_ended[1])};
+    lowering halves[2] = {take_half(whole, 0), take_half(whole, 1)};
     while (*next < model->ops + model->shape.op_count && (*next)->kind != OP_LOGITS) {
         const device_op *again = *next;
         if (is_for_halves(*next)) {
@@ -68,5 +61,5 @@ status lower_overlapped(lowering *whole, const device_op **next) {
     whole->embedding = halves[0].embedding;
     whole->product = halves[0].product;
     whole->site.chained = false;
-    return await_sum(&halves[1]);
+    return await_collective(&halves[1]);
 }

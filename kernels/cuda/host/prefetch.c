@@ -4,8 +4,8 @@
 
 enum {
     PREFETCH_BYTES = 32 << 20,  // what L2 holds beside the activations
-    // What memory can give from the choice of a few tokens' experts to the start of their product.
-    CHOSEN_PREFETCH_BYTES = 14 << 20,
+    // More would queue in front of what the routing itself has to load and store.
+    CHOSEN_PREFETCH_BYTES = 6 << 20,
     MOST_GUESSED_TOKENS = 48,  // for the average expert
 };
 

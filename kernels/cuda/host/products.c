@@ -3,6 +3,7 @@
 #include "kernels/cuda/host/products.h"
 
 #include "kernels/cuda/host/prefetch.h"
+#include "kernels/cuda/ops/collect.h"
 #include "kernels/cuda/ops/input.h"
 
 static uint32_t row_count(const lowering *self, const device_op *operation) {
@@ -107,6 +108,13 @@ static status make_plain_input(lowering *self, const device_op *operation, float
 
 status lower_residual(lowering *self, const device_op *operation) {
     return make_plain_input(self, operation, NULL);
+}
+
+status flatten_product(lowering *self, launch_site site, const uint32_t *places) {
+    sum_arguments arguments = {
+        self->product, places, {self->summed, .width = self->product.width}, .adds = false};
+    self->product = (matrix_product){.data = self->summed, .width = self->product.width, .splits = 1};
+    return product_sum_launch(&site, &arguments, self->shape.tokens);
 }
 
 static status tap_input(lowering *self, const device_op *operation) {

@@ -8,19 +8,23 @@ namespace {
 
 constexpr uint32_t THREADS = 128, STRETCH = 16 * THREADS;
 
-struct flatten_arguments {
-    matrix_product product;
-    uint8_t *out;
-};
-
 __global__ void __launch_bounds__(THREADS)
-    flatten_kernel(const __grid_constant__ flatten_arguments arguments, uint64_t *stamp) {
+    sum_kernel(const __grid_constant__ sum_arguments arguments, uint64_t *stamp) {
     await_previous_kernel(stamp);
-    uint32_t column = blockIdx.y * STRETCH + strip_column(threadIdx.x), width = arguments.product.width;
-    if (column >= width) return;
+    matrix_product product = arguments.product;
+    uint32_t column = blockIdx.y * STRETCH + strip_column(threadIdx.x), splits = product.splits;
+    bool written = arguments.places && lane_index() < splits &&
+                   __ldcg(arguments.places + blockIdx.x * splits + lane_index()) != NO_PLACE;
+    uint32_t wanted = __ballot_sync(ALL_LANES, written);
+    if (column >= product.width) return;
     float values[4][4] = {};
-    add_product<false>(values, arguments.product, blockIdx.x, column);
-    store_plain(arguments.out, WEIGHTS_BF16, blockIdx.x, width, column, values, 1);
+    if (arguments.adds) load_residual(values, arguments.target, blockIdx.x, column);
+    if (!arguments.places) add_product<false>(values, product, blockIdx.x, column);
+    for (product.splits = 1; wanted; wanted /= 2) {
+        if (wanted & 1) add_tiled_product<1>(values, product, blockIdx.x, column);
+        product.data = static_cast<uint16_t *>(product.data) + product.split_elements;
+    }
+    store_residual(arguments.target, blockIdx.x, column, values);
 }
 
 __global__ void __launch_bounds__(THREADS)
@@ -39,10 +43,9 @@ __global__ void __launch_bounds__(THREADS)
 
 }  // namespace
 
-status product_flatten_launch(const launch_site *site, const matrix_product *product, uint32_t rows,
-                              void *out) {
-    return launch<flatten_kernel>(site, {{rows, DIVIDE_UP(product->width, STRETCH)}, THREADS},
-                                  flatten_arguments{*product, static_cast<uint8_t *>(out)});
+status product_sum_launch(const launch_site *site, const sum_arguments *arguments, uint32_t rows) {
+    return launch<sum_kernel>(site, {{rows, DIVIDE_UP(arguments->product.width, STRETCH)}, THREADS},
+                              *arguments);
 }
 
 status logits_join_launch(const launch_site *site, const join_arguments *arguments, uint32_t rows) {

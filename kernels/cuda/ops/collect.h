@@ -8,9 +8,15 @@
 extern "C" {
 #endif
 
-// Adds up a product's splits and applies its scales, into [rows][product->width] of BF16.
-status product_flatten_launch(const launch_site *site, const matrix_product *product, uint32_t rows,
-                              void *out);
+// Adds up a product's splits and applies its scales.
+typedef struct {
+    matrix_product product;
+    const uint32_t *places;  // [row][split] or NULL: a split with NO_PLACE was not written, and is left out
+    device_residual target;
+    bool adds;  // to what the target holds
+} sum_arguments;
+
+status product_sum_launch(const launch_site *site, const sum_arguments *arguments, uint32_t rows);
 
 // Joins [rank][row][rank_width], of which each rank's first `rank_columns` count, into [row][width].
 typedef struct {

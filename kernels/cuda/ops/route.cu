@@ -53,6 +53,10 @@ struct Route {
     float weight;
 };
 
+DEVICE uint32_t find_slot(const route_arguments &arguments, uint32_t expert) {
+    return arguments.slots ? __ldg(arguments.slots + expert) : expert;
+}
+
 // Lane r gets the token's route r.
 DEVICE Route choose_routes(const route_arguments &arguments) {
     uint32_t keys[LANE_FOURS][4], own = 0, first = 0, latest = 0;
@@ -72,10 +76,7 @@ DEVICE Route choose_routes(const route_arguments &arguments) {
     float weight = weigh(own), total = weight;
     if (!arguments.normalize) FOR_STRIP(LANE_FOURS) total += weigh(keys[t][b] < latest ? keys[t][b] : 0);
     uint32_t expert = key_expert(own);
-    return {expert,
-            !own              ? NO_PLACE
-            : arguments.slots ? __ldg(arguments.slots + expert)
-                              : expert,
+    return {expert, own ? find_slot(arguments, expert) : NO_PLACE,
             weight * fast_reciprocal(lanes_sum<32>(total))};
 }
 
@@ -134,16 +135,30 @@ DEVICE void record_route(const route_arguments &arguments, const Route &route, u
     arguments.target.token_sums[place] = INT4_ZERO * byte_sum;
 }
 
-DEVICE void clear_product_row(const matrix_product &product, uint32_t route) {
-    uint4 *row = reinterpret_cast<uint4 *>(static_cast<uint16_t *>(product.data) +
-                                           size_t(product_row(route)) * product.width);
-    for (uint32_t i = threadIdx.x; i < product.width / 8; i += blockDim.x) row[i] = {};
-}
-
 // Brings the layer's counts into L2, so that adding to them need not wait for memory. By one warp.
 DEVICE void warm_counts(const route_arguments &arguments) {
     for (uint32_t i = 4 * lane_index(); i < arguments.experts; i += 4 * 32)
         have_ready(__ldcg(arguments.routes.tally->tokens + i), uint32_t(__ldcg(arguments.totals + i)));
+}
+
+DEVICE bool is_in_step(const route_arguments &arguments) {
+    return arguments.first_token + blockIdx.x < arguments.step->token_count;
+}
+
+// The last line of a parcel.
+struct Label {
+    float weights[MAX_ACTIVE_EXPERTS], scale;
+    int32_t byte_sum;
+    uint8_t experts[MAX_ACTIVE_EXPERTS];
+};
+static_assert(sizeof(Label) <= TILE_COLUMNS);
+
+DEVICE uint8_t *own_parcel(const route_arguments &arguments) {
+    return arguments.parcels + blockIdx.x * arguments.parcel_bytes;
+}
+
+DEVICE Label &own_label(const route_arguments &arguments) {
+    return *reinterpret_cast<Label *>(own_parcel(arguments) + arguments.parcel_bytes - TILE_COLUMNS);
 }
 
 // One thread's strip of the token's input.
@@ -183,11 +198,10 @@ struct RoutedStrip {
         return rounding.scale;
     }
 
-    DEVICE void store(const Place *places) const {
-        const matrix_input &target = arguments.target;
+    DEVICE void store(const matrix_input &target, const Place *places, uint32_t count) const {
         const weight_format format = arguments.weights.format;
         if (column >= ROUND_UP(arguments.weights.columns, COLUMN_UNIT)) return;
-        uint32_t block = column / TILE_COLUMNS * INPUT_BLOCKS(format), count = arguments.routes.active;
+        uint32_t block = column / TILE_COLUMNS * INPUT_BLOCKS(format);
         if (INPUT_BLOCKS(format) == 1) {
 #pragma unroll 4
             for (uint32_t i = 0; i < count; i++)
@@ -206,19 +220,19 @@ __host__ __device__ inline uint32_t strip_threads(const route_arguments &argumen
     return ROUND_UP(column_tile_count(arguments.weights.columns) * STRIP_LANES, 32);
 }
 
-template <bool ADDS>
+template <bool ADDS, bool PACKS = false>
 __global__ void __launch_bounds__(ADDS ? SCORE_MAX_COLUMNS / 16 + 32 : ROUTE_MAX_COLUMNS / 16)
     route_kernel(const __grid_constant__ route_arguments arguments, uint64_t *stamp) {
     __shared__ Place places[MAX_ACTIVE_EXPERTS];
     __shared__ int32_t byte_sum;
     __shared__ float token_scale;
     release_next_kernel();
-    if (blockIdx.x >= arguments.step->token_count) return await_previous_kernel(stamp);
+    if (!is_in_step(arguments)) return await_previous_kernel(stamp);
     bool chooses = threadIdx.x + 32 >= blockDim.x,
          records = chooses && lane_index() < arguments.routes.active;
     RoutedStrip<ADDS> strip = {arguments};
     if (threadIdx.x == 0) byte_sum = 0;
-    if (chooses && !(blockIdx.x | blockIdx.y)) warm_counts(arguments);
+    if (!PACKS && chooses && !(blockIdx.x | blockIdx.y)) warm_counts(arguments);
     if (!blockIdx.y) strip.load_scales();
     await_previous_kernel(stamp);
     if (blockIdx.y) return chooses ? prefetch_experts(arguments) : void();
@@ -231,20 +245,70 @@ __global__ void __launch_bounds__(ADDS ? SCORE_MAX_COLUMNS / 16 + 32 : ROUTE_MAX
     }
     Route route = {};
     Place place = {};
-    if (chooses) place = claim_place(arguments, (route = choose_routes(arguments)).slot);
+    if (chooses) route = choose_routes(arguments);
+    if (!PACKS && chooses) place = claim_place(arguments, route.slot);
     if (records) places[lane_index()] = place;
     __syncthreads();
-    strip.store(places);
-    if (records) record_route(arguments, route, place.number(arguments.target), token_scale, byte_sum);
-    for (uint32_t i = 0; arguments.slots && i < arguments.routes.active; i++)
-        if (places[i].tile == NO_PLACE) clear_product_row(arguments.product, i);
+    if constexpr (PACKS) {
+        strip.store({.data = own_parcel(arguments), .tile_tokens = 1}, &place, 1);
+        Label &label = own_label(arguments);
+        if (records) label.weights[lane_index()] = route.weight, label.experts[lane_index()] = route.expert;
+        if (threadIdx.x == 0) label.scale = token_scale, label.byte_sum = byte_sum;
+    } else {
+        strip.store(arguments.target, places, arguments.routes.active);
+        if (records) record_route(arguments, route, place.number(arguments.target), token_scale, byte_sum);
+    }
+}
+
+constexpr uint32_t UNPACK_THREADS = 128;
+
+// Follows a collective, and so starts only once the parcels are complete.
+__global__ void __launch_bounds__(UNPACK_THREADS)
+    unpack_kernel(const __grid_constant__ route_arguments arguments, uint64_t *stamp) {
+    __shared__ Place places[MAX_ACTIVE_EXPERTS];
+    release_next_kernel();
+    await_previous_kernel(stamp);
+    if (!is_in_step(arguments)) return;
+    uint32_t active = arguments.routes.active;
+    if (threadIdx.x < 32) {
+        const Label &label = own_label(arguments);
+        Route route = {0, NO_PLACE};
+        if (lane_index() < active) {
+            uint32_t expert = label.experts[lane_index()];
+            route = {expert, find_slot(arguments, expert), label.weights[lane_index()]};
+        }
+        Place place = claim_place(arguments, route.slot);
+        if (lane_index() < active) {
+            places[lane_index()] = place;
+            record_route(arguments, route, place.number(arguments.target), label.scale, label.byte_sum);
+        }
+    }
+    __syncthreads();
+    for (uint32_t i = threadIdx.x; i < arguments.target.blocks * STRIP_LANES; i += UNPACK_THREADS) {
+        uint4 chunk = reinterpret_cast<const uint4 *>(own_parcel(arguments))[i];
+        for (const Place *place = places; place < places + active; place++)
+            if (place->tile != NO_PLACE)
+                store_line(input_lines(&arguments.target, place->tile, i / STRIP_LANES), place->line, chunk);
+    }
+}
+
+Grid route_grid(const route_arguments &arguments, uint32_t rows) {
+    constexpr uint32_t MOST_THREADS = ROUTE_MAX_COLUMNS / 16;
+    return {{rows, 1 + arguments.prefetch_ctas}, MIN(strip_threads(arguments) + 32, MOST_THREADS)};
 }
 
 }  // namespace
 
 status route_launch(const launch_site *site, const route_arguments *arguments, uint32_t rows) {
-    constexpr uint32_t MOST_THREADS = ROUTE_MAX_COLUMNS / 16;
-    Grid grid = {{rows, 1 + arguments->prefetch_ctas}, MIN(strip_threads(*arguments) + 32, MOST_THREADS)};
+    Grid grid = route_grid(*arguments, rows);
     return arguments->added.splits ? launch<route_kernel<true>>(site, grid, *arguments)
                                    : launch<route_kernel<false>>(site, grid, *arguments);
+}
+
+status route_pack_launch(const launch_site *site, const route_arguments *arguments, uint32_t rows) {
+    return launch<route_kernel<false, true>>(site, route_grid(*arguments, rows), *arguments);
+}
+
+status route_unpack_launch(const launch_site *site, const route_arguments *arguments, uint32_t rows) {
+    return launch<unpack_kernel>(site, {rows, UNPACK_THREADS}, *arguments);
 }

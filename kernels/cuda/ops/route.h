@@ -12,6 +12,7 @@ enum { ROUTE_MAX_COLUMNS = 16384 };
 
 typedef struct {
     const step_data *step;
+    uint32_t first_token;      // the step's token that is row 0 of every buffer
     device_residual residual;  // these four as for an input
     matrix_product added;      // what a score kernel left out of the residual, or none
     const float *column_scales;
@@ -29,11 +30,21 @@ typedef struct {
     uint64_t *totals;       // [experts]: the tokens that each has ever had
 
     device_routes routes;
-    matrix_product product;  // the down product, whose rows for routes with no place are zeroed here
+    uint8_t *parcels;  // [row][parcel_bytes]
+    size_t parcel_bytes;
 } route_arguments;
 
 // `rows` is at least the step's number of tokens, and is the length of a split of the product.
 status route_launch(const launch_site *site, const route_arguments *arguments, uint32_t rows);
+
+// The same in two halves, which may run on different ranks. Between them a token is a parcel: the lines of
+// its input, unswizzled, then a line with its routes.
+status route_pack_launch(const launch_site *site, const route_arguments *arguments, uint32_t rows);
+status route_unpack_launch(const launch_site *site, const route_arguments *arguments, uint32_t rows);
+
+SHARED_INLINE uint32_t route_parcel_bytes(const device_matrix *weights) {
+    return (column_tile_count(weights->columns) * INPUT_BLOCKS(weights->format) + 1) * TILE_COLUMNS;
+}
 
 #ifdef __cplusplus
 }
