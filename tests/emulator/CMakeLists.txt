@@ -37,6 +37,7 @@ add_dependencies(emulated_cases_test emulated_cuda)
 add_test(NAME emulator_cases_test COMMAND emulated_cases_test
   default/layers/int4 default/layers/fp8 portable/head/64/ default/attention/window-100 portable/attention/window-5/
   grouped/head/order default/grouped/down/order experts/absent/ default/experts/all-on-one/fp8 taps/mlp taps/router
+  default/experts/mixed-layers/int4
   default/attention/late-peak/head-128/kv-int8 default/long-step/head-128/ default/ranks/experts/halves/spread/fp8
   default/ranks/layers/bf16 default/sample/everything default/relay/window-5/
   default/copies/kv-int8/host default/multiply/one-operand)

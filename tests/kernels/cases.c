@@ -147,6 +147,8 @@ const kernel_case kernel_cases[] = {
              EXPERTS(8, 2, 192), .group = 2, .context = 100),
     LAYERS("experts/mixed-layers/narrow-dense/int8", INT8, .kv = KV_BF16, .features = LONG, .ffn = 64,
            EXPERTS(8, 2, 192), .context = 100),
+    LAYERS("experts/mixed-layers/4-of-8/int4", INT4, .kv = KV_BF16,
+           .features = WITH_GENERATED_WEIGHTS | WITH_RAW_ROUTES, EXPERTS(8, 4, 192), .context = 24),
     MLP("experts/raw-routes/2-of-8/bf16", BF16, .features = WITH_RAW_ROUTES, EXPERTS(8, 2, 192)),
     MLP("experts/raw-routes/4-of-60/int8", INT8, .features = WITH_RAW_ROUTES | WITH_ABSENT_EXPERTS,
         EXPERTS(60, 4, 64)),

@@ -131,7 +131,7 @@ static status run_batches(trial *self, const target *where, size_t first_count, 
         first_count = end_count - 1;
     else if (where->emulated || !fixture_has(self->source, WITH_LONG_STEPS))
         end_count--;
-    uint32_t page_count = self->table_length, most_tokens = token_counts[end_count - 1];
+    uint32_t page_count = self->table_length + 1, most_tokens = token_counts[end_count - 1];
     for (size_t i = first_count; uses_kv(self) && i < end_count; i += count_stride) {
         uint32_t chunks = MIN(token_counts[i], MOST_CHUNKS + token_counts[i] / self->source->test.context);
         page_count += MIN(token_counts[i], MOST_SEQUENCES) + token_counts[i] / PAGE_TOKENS + 2 * chunks;
@@ -143,6 +143,7 @@ static status run_batches(trial *self, const target *where, size_t first_count, 
         self->on.compute->set_slot(self->on.main, slot, &self->source->test.settings, self->text, 0);
     }
     TRY(cache_text(self));
+    if (where->emulated && first_count > 0) TRY(run_single_tokens(self, 1));  // which has kernels of its own
     for (size_t i = first_count; i < end_count; i += count_stride) {
         if (where->emulated && !longest_alone && token_counts[i] > EMULATED_TOKENS) break;
         if (token_counts[i] <= (where->emulated ? EMULATED_SEQUENCES : MOST_SEQUENCES))

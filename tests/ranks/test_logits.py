@@ -83,11 +83,14 @@ def test_experts_are_placed_from_a_saved_scrape(make_cluster, checkpoint, unshar
     assert_close(scores(cluster.client), unsharded(cluster.model), experts=True)
 
 
-def test_a_step_long_enough_to_hide_its_sums_matches_one_rank(make_cluster, checkpoint, unsharded):
-    model, lengths = checkpoint("dense"), (1025, 1900)
+@pytest.mark.parametrize("shape, division", [("dense", "--tp"), ("experts", "--tp"), ("experts", "--ep")])
+def test_a_step_long_enough_to_hide_its_collectives_matches_one_rank(
+    make_cluster, checkpoint, unsharded, shape, division
+):
+    model, lengths = checkpoint(shape), (1025, 1900, 700)
     cluster = make_cluster(model)
-    start_exact_pair(cluster, ["--tp", 2, "--step-tokens", 2048])
-    assert_close(scores(cluster.client, lengths), unsharded(model, lengths))
+    start_exact_pair(cluster, [division, 2, "--step-tokens", 2048])
+    assert_close(scores(cluster.client, lengths), unsharded(model, lengths), experts=shape == "experts")
 
 
 def test_a_real_model_on_three_ranks_matches_one_rank(make_cluster, real_model, unsharded):

@@ -117,7 +117,7 @@ struct MatmulFeed {
             Item item = items.take(index);
             uint32_t bytes = NARROWS ? used_tokens(item) * TILE_COLUMNS : INPUT_BYTES;
             const uint8_t *source =
-                input_lines(&arguments.input, item.token_item, BLOCKS * item.first_column_tile);
+                input_lines(&arguments.input, item.input_item, BLOCKS * item.first_column_tile);
             have_ready(source, item.column_tiles);
             if (index == blockIdx.x) await_previous_kernel();
             for (uint32_t done = 0; done < item.column_tiles; done += DEPTH, source += INPUT_BYTES) {

@@ -2,12 +2,12 @@
 // itself.
 #pragma once
 
-#include "kernels/cuda/device/primitives.cuh"
+#include "kernels/cuda/device/route_choice.cuh"
 #include "kernels/cuda/ops/matmul.h"
 
 struct Item {
-    uint32_t row_tile, weight_tile;  // among the product's rows, and among those of every expert
-    uint32_t token_item, split;
+    uint32_t row_tile, weight_tile;          // among the product's rows, and among those of every expert
+    uint32_t token_item, input_item, split;  // the tile of the product, and of the input
     uint32_t first_column_tile, column_tiles;
     uint32_t routed_tokens;  // an expert's, from this tile on
     bool weights_shared;     // with another item
@@ -29,10 +29,15 @@ DEVICE Item find_item(const planned_matrix &matrix, uint32_t index) {
     }
     uint32_t first = split_first_tile(matrix.weights.columns, plan.splits, split);
     uint32_t row_tile = (row_group << plan.paired) + member;
-    return {row_tile,   row_tile,
-            token_item, split,
-            first,      split_first_tile(matrix.weights.columns, plan.splits, split + 1) - first,
-            0,          plan.token_items > 1};
+    return {row_tile,
+            row_tile,
+            token_item,
+            token_item,
+            split,
+            first,
+            split_first_tile(matrix.weights.columns, plan.splits, split + 1) - first,
+            0,
+            plan.token_items > 1};
 }
 
 struct DenseItems {
@@ -42,6 +47,7 @@ struct DenseItems {
     DEVICE uint32_t count() const {
         return matrix.plan.row_items * matrix.plan.token_items * matrix.plan.splits;
     }
+    DEVICE void release_next() const { release_next_kernel(); }
     DEVICE Item take(uint32_t index) const { return find_item(matrix, index); }
 };
 
@@ -53,11 +59,20 @@ struct ExpertItems {
 
     const matmul_arguments &arguments;
     uint32_t tokens[LANE_EXPERTS], first_tile, total;
+    Route chosen;
     Item upcoming;
+
+    DEVICE bool chooses() const { return TOKENS <= 16 && arguments.choice.experts; }
 
     // The down product starts only after the gate and up product's wait, when the routes are known.
     DEVICE explicit ExpertItems(const matmul_arguments &given) : arguments(given) {
         if (arguments.output == MATMUL_TO_GATED) await_previous_kernel();
+        if (chooses()) chosen = choose_routes(arguments.choice, 0);
+        total = (chooses() ? arguments.choice.active : count_tiles()) * arguments.own.plan.row_items;
+        find(blockIdx.x);
+    }
+
+    DEVICE uint32_t count_tiles() {
         const uint4 *tallies =
             reinterpret_cast<const uint4 *>(arguments.routes.tally->tokens + LANE_EXPERTS * lane_index());
         uint32_t own = 0;
@@ -75,41 +90,61 @@ struct ExpertItems {
             if (lane_index() >= distance) end += before;
         }
         first_tile = end - own;
-        total = __shfl_sync(ALL_LANES, end, 31) * arguments.own.plan.row_items;
-        find(blockIdx.x);
+        return __shfl_sync(ALL_LANES, end, 31);
+    }
+
+    // The next kernels read the routes before their waits.
+    DEVICE void release_next() const {
+        if (chooses() && blockIdx.x == 0) {
+            if (threadIdx.x >= 32) return;
+            if (lane_index() < arguments.choice.active) {
+                arguments.routes.tally->tokens[chosen.slot] = 1;
+                record_route(arguments.choice, arguments.routes, chosen, chosen.slot * TOKENS, 0, 1);
+            }
+            __threadfence();
+            __syncwarp();
+        }
+        release_next_kernel();
     }
 
     DEVICE uint32_t count() const { return total; }
 
     DEVICE Item take(uint32_t index) {
         Item item = upcoming;
+        item.input_item = chooses() ? 0 : item.token_item;
         find(index + gridDim.x);
         return item;
+    }
+
+    struct Tile {
+        uint32_t expert, turn, tokens;  // which of the expert's tiles it is, and the tokens in them all
+    };
+
+    DEVICE Tile find_tile(uint32_t wanted) const {
+        if (chooses()) return {__shfl_sync(ALL_LANES, chosen.slot, wanted), 0, 1};
+        uint32_t start = first_tile;
+        Tile own = {};
+#pragma unroll
+        for (int i = 0; i < LANE_EXPERTS; i++) {
+            if (start <= wanted) own = {LANE_EXPERTS * lane_index() + i, wanted - start, tokens[i]};
+            start += DIVIDE_UP(tokens[i], TOKENS);
+        }
+        int owner = 31 - __clz(int(__ballot_sync(ALL_LANES, first_tile <= wanted)));
+        return {__shfl_sync(ALL_LANES, own.expert, owner), __shfl_sync(ALL_LANES, own.turn, owner),
+                __shfl_sync(ALL_LANES, own.tokens, owner)};
     }
 
     DEVICE void find(uint32_t index) {
         if (index >= total) return;
         uint32_t row_items = arguments.own.plan.row_items, wanted = index / row_items,
                  row_tile = index - wanted * row_items;
-        uint32_t start = first_tile, expert = 0, tile = 0, count = 0;
-#pragma unroll
-        for (int i = 0; i < LANE_EXPERTS; i++) {
-            if (start <= wanted)
-                expert = LANE_EXPERTS * lane_index() + i, tile = wanted - start, count = tokens[i];
-            start += DIVIDE_UP(tokens[i], TOKENS);
-        }
-        int owner = 31 - __clz(int(__ballot_sync(ALL_LANES, first_tile <= wanted)));
-        expert = __shfl_sync(ALL_LANES, expert, owner);
-        tile = __shfl_sync(ALL_LANES, tile, owner);
-        count = __shfl_sync(ALL_LANES, count, owner);
-        upcoming = {row_tile,
-                    expert * row_items + row_tile,
-                    expert,
-                    0,
-                    0,
-                    column_tile_count(arguments.own.weights.columns),
-                    count - tile * TOKENS,
-                    count > TOKENS};
-        if (tile) upcoming.token_item = __ldcg(further_tile(&arguments.routes, expert, tile));
+        Tile tile = find_tile(wanted);
+        upcoming = {.row_tile = row_tile,
+                    .weight_tile = tile.expert * row_items + row_tile,
+                    .token_item = tile.expert,
+                    .column_tiles = column_tile_count(arguments.own.weights.columns),
+                    .routed_tokens = tile.tokens - tile.turn * TOKENS,
+                    .weights_shared = tile.tokens > TOKENS};
+        if (tile.turn) upcoming.token_item = __ldcg(further_tile(&arguments.routes, tile.expert, tile.turn));
     }
 };

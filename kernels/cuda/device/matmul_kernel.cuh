@@ -182,7 +182,7 @@ struct Matmul : MatmulFeed<FORMAT, TOKENS, HOPPER, ROUTED> {
             have_ready(item.token_item, item.split, item.column_tiles);
             if (index == blockIdx.x) {
                 await_previous_kernel(stamp);
-                release_next_kernel();  // any sooner, and attention's early loads would compete with ours
+                items.release_next();  // any sooner, and attention's early loads would compete with ours
             }
             out.fetch_scales(item);
             Sums sums = {};

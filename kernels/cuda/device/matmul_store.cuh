@@ -35,7 +35,8 @@ struct MatmulStore {
 
     DEVICE void fetch_scales(const Item &item) const {
         const matrix_input &input = arguments.input;
-        uint32_t token = threadIdx.x % 128 * 4, first = item.split * input.padded_tokens + first_token;
+        uint32_t token = threadIdx.x % 128 * 4,
+                 first = item.split * input.padded_tokens + item.input_item * TOKENS;
         if (token >= TOKENS) return;
         async_copy_16(scales + 4 * token, input.token_scales + first + token);
         if constexpr (INT4) async_copy_16(scales + 4 * (TOKENS + token), input.token_sums + first + token);

@@ -4,32 +4,31 @@
 #include "kernels/cuda/host/products.h"
 #include "kernels/cuda/ops/score.h"
 
-// Beyond this, reading the router's weights for each token costs more than a kernel.
-enum { SCORE_TOKENS = 8 };
-
 static bool scores_directly(const lowering *self, const device_op *router) {
-    return self->shape.tokens <= SCORE_TOKENS && router->weights.columns <= SCORE_MAX_COLUMNS &&
+    return self->shape.tokens <= SCORE_MAX_TOKENS && router->weights.columns <= SCORE_MAX_COLUMNS &&
            !self->embedding && !self->product.plain && !self->options.taps;
 }
 
 static route_arguments describe_routing(const lowering *self, const device_op *gate_up) {
     const device_model *model = self->model;
-    return (route_arguments){.step = model->step,
-                             .first_token = self->first_token,
-                             .residual = self->residual,
-                             .added = self->before_scores,
-                             .column_scales = gate_up->column_scales,
-                             .norm_epsilon = model->shape.norm_epsilon,
-                             .weights = gate_up->weights,
-                             .scores = self->product,
-                             .experts = model->shape.experts,
-                             .held = gate_up->held_experts,
-                             .normalize = model->shape.normalize_routes,
-                             .slots = gate_up->expert_slots,
-                             .totals = model->experts.totals + (size_t)gate_up->layer * model->shape.experts,
-                             .routes.active = model->shape.active_experts,
-                             .parcels = self->parcels,
-                             .parcel_bytes = model->experts.parcel_bytes};
+    const program *code = &model->shape;
+    return (route_arguments){
+        .step = model->step,
+        .first_token = self->first_token,
+        .residual = self->residual,
+        .column_scales = gate_up->column_scales,
+        .norm_epsilon = code->norm_epsilon,
+        .settled = self->residual,
+        .weights = gate_up->weights,
+        .choice = {.scores = self->product,
+                   .experts = code->experts,
+                   .active = code->active_experts,
+                   .normalize = code->normalize_routes,
+                   .slots = gate_up->expert_slots,
+                   .totals = model->experts.totals + (size_t)gate_up->layer * code->experts},
+        .held = gate_up->held_experts,
+        .parcels = self->parcels,
+        .parcel_bytes = model->experts.parcel_bytes};
 }
 
 static status route_at_home(lowering *self, const device_op *router) {
@@ -40,24 +39,29 @@ static status route_at_home(lowering *self, const device_op *router) {
     return dispatch_parcels(self);
 }
 
+// A few tokens are left to lower_experts().
 status lower_router(lowering *self, const device_op *operation) {
-    const device_model *model = self->model;
     if (self->options.taps) TRY(tap_norm(self, operation));
     if (routes_at_home(self, operation)) return route_at_home(self, operation);
-    if (!scores_directly(self, operation)) return lower_product(self, operation);
-    score_arguments arguments = {
-        .residual = self->residual,
-        .product = self->product,
-        .gain = operation->column_scales,
-        .norm_epsilon = model->shape.norm_epsilon,
-        .router = operation->weights,
-        .experts = model->shape.experts,
-        .scores = {
-            .data = model->experts.gated, .is_float = true, .width = operation->weights.rows, .splits = 1}};
-    self->before_scores = self->product;
-    self->product = arguments.scores;
-    launch_site site = next_site(self, operation, MAIN);
-    return score_launch(&site, &arguments, self->shape.tokens);
+    self->unscored = scores_directly(self, operation);
+    return self->unscored ? STATUS_OK : lower_product(self, operation);
+}
+
+static status score(lowering *self, const device_op *router, route_arguments *routing, bool lone) {
+    const device_model *model = self->model;
+    routing->added = self->product;
+    routing->choice.scores = (matrix_product){
+        .data = model->experts.few_scores, .is_float = true, .width = router->weights.rows, .splits = 1};
+    if (lone) {
+        // The residual's first two rows take turns.
+        bool in_first = self->residual.data == model->residual.data;
+        self->residual.data =
+            (uint8_t *)model->residual.data + in_first * residual_row_bytes(&self->residual);
+        routing->settled = self->residual;
+    }
+    launch_site site = next_site(self, router, MAIN);
+    return score_launch(&site, &(score_arguments){*routing, router->column_scales, router->weights, lone},
+                        self->shape.tokens);
 }
 
 static matmul_arguments describe_expert_matmul(lowering *self, const device_op *gate_up,
@@ -92,11 +96,17 @@ status lower_experts(lowering *self, const device_op *gate_up) {
     route_arguments routing = describe_routing(self, gate_up);
     routing.target = first.input;
     routing.routes = first.routes;
-    prefetch_experts(self, gate_up, &routing, &first);
-    self->before_scores = (matrix_product){};
-    launch_site site = next_site(self, gate_up, PREPARE);
-    TRY((routes_at_home(self, gate_up - 1) ? route_unpack_launch : route_launch)(&site, &routing,
-                                                                                 self->shape.tokens));
+    bool lone =
+        self->unscored && self->shape.tokens == 1 && !gate_up->expert_slots && !self->options.rehearsal;
+    if (self->unscored) TRY(score(self, gate_up - 1, &routing, lone));
+    if (lone) {  // it needs no kernel to gather tokens by expert
+        first.choice = routing.choice;
+    } else {
+        prefetch_experts(self, gate_up, &routing, &first);
+        launch_site site = next_site(self, gate_up, PREPARE);
+        TRY((routes_at_home(self, gate_up - 1) ? route_unpack_launch : route_launch)(&site, &routing,
+                                                                                     self->shape.tokens));
+    }
     TRY(launch_matmul(self, gate_up, &first));
     TRY(make_input(self, down, down, &second));
     TRY(launch_matmul(self, down, &second));

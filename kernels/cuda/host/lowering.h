@@ -25,10 +25,10 @@ typedef struct {
     cudaEvent_t collective_ended;  // NULL for a whole step, whose collectives are on its own stream
     bool collective_pending;
 
-    const uint16_t *embedding;     // not yet in the residual
-    matrix_product product;        // not yet consumed
-    matrix_product before_scores;  // what the router has counted, but left out of the residual
-    uint32_t window;               // of the latest attention
+    const uint16_t *embedding;  // not yet in the residual
+    matrix_product product;     // not yet consumed
+    bool unscored;              // the router has left its tokens to the score kernel
+    uint32_t window;            // of the latest attention
     uint32_t inputs_made;
     uint32_t guessed_tiles;  // of the coming experts, so far
     // The latest of each kind, which the next layer can nearly always reuse.

@@ -4,7 +4,7 @@
 #include "kernels/cuda/host/step_upload.h"
 #include "kernels/cuda/ops/heads.h"
 #include "kernels/cuda/ops/input.h"
-#include "kernels/cuda/ops/route.h"
+#include "kernels/cuda/ops/score.h"
 
 // Up to this many tokens, products and attention have room for every split that their plans may want.
 enum { SPLIT_TOKENS = 256, DEVICE_ALIGNMENT = 1024 };
@@ -74,6 +74,7 @@ static void place_expert_buffers(device_model *self, size_t places, arena *memor
     own->targets = ARENA_ARRAY(memory, uint32_t, places);
     own->totals = ARENA_ARRAY(memory, uint64_t, layers * self->shape.experts);
     own->gated = arena_take(memory, own->gated_bytes);
+    own->few_scores = ARENA_ARRAY(memory, float, (size_t)SCORE_MAX_TOKENS *MAX_EXPERTS);
     if (!own->parcel_bytes) return;
     size_t tokens = self->limits.tokens;
     own->parcels = arena_take(memory, tokens * own->parcel_bytes);
@@ -117,7 +118,7 @@ static void place(device_model *self, const gpu_traits *gpu, const program *code
     self->rope = ARENA_ARRAY(&memory, float, limits->context *head_size);
     self->residual = (device_residual){.is_float = first_format(code) != WEIGHTS_FP8,
                                        .width = ROUND_UP(code->hidden, ROW_UNIT)};
-    self->residual.data = ARENA_ARRAY(&memory, float, tokens * self->residual.width);
+    self->residual.data = ARENA_ARRAY(&memory, float, MAX(tokens, 2) * self->residual.width);
     self->queries.rows = arena_take(&memory, tokens * code->query_heads * head_size * 2);
     self->queries.scales = ARENA_ARRAY(&memory, float, tokens * code->query_heads);
     self->partials.values =

@@ -15,6 +15,7 @@ typedef struct {
     uint64_t *totals;  // [layer][expert]
     void *gated;       // first the router's scores
     size_t gated_bytes;
+    float *few_scores;  // those of the score kernel
     // Only if some experts are on other ranks.
     uint8_t *parcels;  // [token][parcel_bytes]
     size_t parcel_bytes;

@@ -52,7 +52,7 @@ void prefetch_feed_forward(lowering *self, const device_op *operation, matmul_ar
 static void prefetch_chosen(const lowering *self, route_arguments *routing) {
     const device_matrix *weights = &routing->weights;
     uint32_t tokens = self->shape.tokens, items = routing->routes.active * weights->rows / TILE_ROWS;
-    if (!self->site.gpu.hopper || tokens * routing->routes.active >= routing->experts) return;
+    if (!self->site.gpu.hopper || tokens * routing->routes.active >= routing->choice.experts) return;
     routing->prefetch_tiles = MIN(column_tile_count(weights->columns),
                                   CHOSEN_PREFETCH_BYTES / (tokens * items) / tile_bytes(weights));
     if (routing->prefetch_tiles) routing->prefetch_ctas = MIN(items, self->site.gpu.sm_count / tokens);

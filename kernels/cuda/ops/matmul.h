@@ -1,7 +1,7 @@
 // Products of tiled matrices.
 #pragma once
 
-#include "kernels/cuda/launch.h"
+#include "kernels/cuda/ops/route.h"
 #include "kernels/cuda/plan/matmul.h"
 
 #ifdef __cplusplus
@@ -27,6 +27,9 @@ typedef struct {
     matmul_output output;
     matrix_product product;
     device_routes routes;
+    // If it has experts, the product is a lone token's gate and up, with its input in the first tile. It
+    // makes the choice, and writes the routes for the kernels that follow.
+    route_choice choice;
     // Each CTA ends by fetching into L2 the first tiles of its namesake in the next product, so that memory
     // stays busy through the kernels in between.
     planned_matrix next;

@@ -3,7 +3,7 @@
 #include "kernels/cuda/ops/score.h"
 
 #include "kernels/cuda/device/launch.cuh"
-#include "kernels/cuda/device/rounding.cuh"
+#include "kernels/cuda/device/routed_strip.cuh"
 
 namespace {
 
@@ -25,18 +25,33 @@ DEVICE void load_weights(float (&weights)[SCORE_CTA_EXPERTS][4][4], const score_
     for (const float (&own)[4][4] : weights) have_ready(own[0][0], own[1][1], own[2][2], own[3][3]);
 }
 
+DEVICE void ready_input(const route_arguments &routing) {
+    __shared__ Measures measures;
+    RoutedStrip<true> strip = {routing};
+    if (threadIdx.x == 0) measures = {};
+    strip.load_scales();
+    await_previous_kernel();
+    strip.round(measures);
+    Place first = {};
+    strip.store(routing.target, &first, 1);
+    __syncthreads();
+    if (threadIdx.x == 0) measures.store(routing.target, 0);
+}
+
 __global__ void __launch_bounds__(32 * MOST_WARPS)
     score_kernel(const __grid_constant__ score_arguments arguments, uint64_t *stamp) {
     __shared__ float warp_sums[SQUARES + 1][MOST_WARPS];
+    const route_arguments &routing = arguments.routing;
     release_next_kernel();
+    if (blockIdx.y * SCORE_CTA_EXPERTS >= routing.choice.experts) return ready_input(routing);
     uint32_t column = strip_column(threadIdx.x), columns = arguments.router.columns;
     float weights[SCORE_CTA_EXPERTS][4][4] = {}, values[4][4] = {};
     if (column < columns) load_weights(weights, arguments, column);
     await_previous_kernel(stamp);
 
     if (column < columns) {
-        load_residual(values, arguments.residual, blockIdx.x, column);
-        add_product<true>(values, arguments.product, blockIdx.x, column);
+        load_residual(values, routing.residual, blockIdx.x, column);
+        add_product<true>(values, routing.added, blockIdx.x, column);
     }
     float sums[SQUARES + 1] = {};
 #pragma unroll
@@ -55,15 +70,16 @@ __global__ void __launch_bounds__(32 * MOST_WARPS)
     for (uint32_t warp = 0; warp < MOST_WARPS; warp++)
         if (warp < blockDim.x / 32)
             score += warp_sums[threadIdx.x][warp], squares += warp_sums[SQUARES][warp];
-    static_cast<float *>(arguments.scores.data)[blockIdx.x * arguments.scores.width +
-                                                blockIdx.y * SCORE_CTA_EXPERTS + threadIdx.x] =
-        score * inverse_norm(squares, columns, arguments.norm_epsilon);
+    static_cast<float *>(routing.choice.scores.data)[blockIdx.x * routing.choice.scores.width +
+                                                     blockIdx.y * SCORE_CTA_EXPERTS + threadIdx.x] =
+        score * inverse_norm(squares, columns, routing.norm_epsilon);
 }
 
 }  // namespace
 
 status score_launch(const launch_site *site, const score_arguments *arguments, uint32_t rows) {
-    Grid grid = {{rows, DIVIDE_UP(arguments->experts, SCORE_CTA_EXPERTS)},
-                 ROUND_UP(column_tile_count(arguments->router.columns) * STRIP_LANES, 32)};
+    uint32_t ctas =
+        DIVIDE_UP(arguments->routing.choice.experts, SCORE_CTA_EXPERTS) + arguments->readies_input;
+    Grid grid = {{rows, ctas}, strip_threads(arguments->routing)};
     return launch<score_kernel>(site, grid, *arguments);
 }

@@ -1,23 +1,24 @@
 // The router's scores for a few tokens, straight from the residual, in place of an input and a product.
 #pragma once
 
-#include "kernels/cuda/launch.h"
-#include "kernels/cuda/layout.h"
+#include "kernels/cuda/ops/route.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
+// Beyond this, reading the router's weights for each token costs more than a kernel.
+enum { SCORE_MAX_TOKENS = 8 };
 enum { SCORE_MAX_COLUMNS = 4096, SCORE_CTA_EXPERTS = 4 };
 
 typedef struct {
-    device_residual residual;
-    matrix_product product;  // one of our own, which counts as added to the residual but stays out of it
+    // Its `added` is one of our own products, and its scores are in one split.
+    route_arguments routing;
     const float *gain;
-    float norm_epsilon;
     device_matrix router;
-    uint32_t experts;
-    matrix_product scores;  // floats, in one split
+    // For a lone token, whose experts' product chooses them itself: a further CTA writes `settled`, which
+    // must lie apart from the residual, and the target's first line.
+    bool readies_input;
 } score_arguments;
 
 status score_launch(const launch_site *site, const score_arguments *arguments, uint32_t rows);
