@@ -48,10 +48,8 @@ struct MatmulFeed {
     }
 
     // Weights never wait for the previous kernel, but until it ends fewer are asked for at once.
-    DEVICE void feed_weights() {
+    DEVICE void feed_weights(Items items) {
         const matmul_plan &plan = arguments.own.plan;
-        if constexpr (HOPPER && ROUTED) prefetch_every_expert(ring.full(INPUT_FEED), 0);
-        Items items(arguments);
         Ring<HOPPER, 2> oldest = ring, newest = ring;
         uint32_t in_flight = 0, first_inputs = ring.full(INPUT_FEED);
         bool early = true;
@@ -111,8 +109,7 @@ struct MatmulFeed {
         prefetch_until(last.empty(), last.lap, count, bytes, [&](uint32_t i) { return tile + i * bytes; });
     }
 
-    DEVICE void feed_inputs() {
-        Items items(arguments);
+    DEVICE void feed_inputs(Items items) {
         for (uint32_t index = blockIdx.x; index < items.count(); index += gridDim.x) {
             Item item = items.take(index);
             uint32_t bytes = NARROWS ? used_tokens(item) * TILE_COLUMNS : INPUT_BYTES;

@@ -62,10 +62,12 @@ struct ExpertItems {
     Route chosen;
     Item upcoming;
 
-    DEVICE bool chooses() const { return TOKENS <= 16 && arguments.choice.experts; }
+    DEVICE bool chooses() const { return TOKENS <= 16 && arguments.chooses; }
 
     // The down product starts only after the gate and up product's wait, when the routes are known.
     DEVICE explicit ExpertItems(const matmul_arguments &given) : arguments(given) {
+        if (chooses())
+            have_ready(arguments.choice.scores.data, arguments.choice.experts, arguments.choice.totals);
         if (arguments.output == MATMUL_TO_GATED) await_previous_kernel();
         if (chooses()) chosen = choose_routes(arguments.choice, 0);
         total = (chooses() ? arguments.choice.active : count_tiles()) * arguments.own.plan.row_items;

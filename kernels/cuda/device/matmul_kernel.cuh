@@ -165,9 +165,8 @@ struct Matmul : MatmulFeed<FORMAT, TOKENS, HOPPER, ROUTED> {
         release(previous, true);
     }
 
-    DEVICE void consume(uint64_t *stamp) {
+    DEVICE void consume(typename Base::Items items, uint64_t *stamp) {
         constexpr uint32_t SCALE_BYTES = TOKENS * MATMUL_TOKEN_BYTES(FORMAT, ROUTED);
-        typename Base::Items items(arguments);
         uint32_t warpgroup = warp / 4, scales = ring.barriers + RING_BARRIER_BYTES;
         bool ring_is_spare = !ROUTED && items.count() == gridDim.x;
         uint32_t staging = ring_is_spare ? this->inputs : scales + WARPGROUPS * SCALE_BYTES;
@@ -215,13 +214,17 @@ __global__ void __launch_bounds__(thread_count(TOKENS),
         Cta cta(arguments, shared_address(shared));
         cta.ring.init(CONSUMER_WARPS * (cta.paired() ? 2 : 1));
         cta.synchronize();
+        if constexpr (HOPPER && ROUTED)
+            if (cta.warp == CONSUMER_WARPS + WEIGHT_FEED)
+                cta.prefetch_every_expert(cta.ring.full(INPUT_FEED), 0);
+        typename Cta::Items items(arguments);
         if (cta.warp >= CONSUMER_WARPS) {
             if constexpr (moves_registers(TOKENS)) give_up_registers<56>();
-            if (cta.warp == CONSUMER_WARPS + WEIGHT_FEED) cta.feed_weights();
-            if (cta.warp == CONSUMER_WARPS + INPUT_FEED) cta.feed_inputs();
+            if (cta.warp == CONSUMER_WARPS + WEIGHT_FEED) cta.feed_weights(items);
+            if (cta.warp == CONSUMER_WARPS + INPUT_FEED) cta.feed_inputs(items);
         } else {
             if constexpr (moves_registers(TOKENS)) take_registers<224>();
-            cta.consume(stamp);
+            cta.consume(items, stamp);
         }
         if (cta.paired()) cta.synchronize();  // the other CTA may still arrive at our barriers
     }

@@ -24,8 +24,8 @@ struct Measures {
     }
 };
 
-__host__ __device__ inline uint32_t strip_threads(const route_arguments &arguments) {
-    return ROUND_UP(column_tile_count(arguments.weights.columns) * STRIP_LANES, 32);
+__host__ __device__ inline uint32_t strip_threads(const device_matrix &weights) {
+    return ROUND_UP(column_tile_count(weights.columns) * STRIP_LANES, 32);
 }
 
 // One thread's strip of the token's input.
@@ -57,7 +57,7 @@ struct RoutedStrip {
         }
         float squares = sum_of_squares(values),
               largest = ready_strip(values, scales, weights.format, weights.columns);
-        cta_max_and_sum<true>(largest, squares, strip_threads(arguments));
+        cta_max_and_sum<true>(largest, squares, strip_threads(weights));
         Rounding rounding(weights.format, weights.columns, largest,
                           inverse_norm(squares, weights.columns, arguments.norm_epsilon),
                           weights.format != WEIGHTS_BF16);

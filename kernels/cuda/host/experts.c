@@ -59,9 +59,16 @@ static status score(lowering *self, const device_op *router, route_arguments *ro
             (uint8_t *)model->residual.data + in_first * residual_row_bytes(&self->residual);
         routing->settled = self->residual;
     }
+    score_arguments arguments = {.residual = routing->residual,
+                                 .product = self->product,
+                                 .gain = router->column_scales,
+                                 .norm_epsilon = routing->norm_epsilon,
+                                 .experts = model->shape.experts,
+                                 .router = router->weights,
+                                 .scores = model->experts.few_scores,
+                                 .lone = lone ? *routing : (route_arguments){}};
     launch_site site = next_site(self, router, MAIN);
-    return score_launch(&site, &(score_arguments){*routing, router->column_scales, router->weights, lone},
-                        self->shape.tokens);
+    return score_launch(&site, &arguments, self->shape.tokens);
 }
 
 static matmul_arguments describe_expert_matmul(lowering *self, const device_op *gate_up,
@@ -100,6 +107,7 @@ status lower_experts(lowering *self, const device_op *gate_up) {
         self->unscored && self->shape.tokens == 1 && !gate_up->expert_slots && !self->options.rehearsal;
     if (self->unscored) TRY(score(self, gate_up - 1, &routing, lone));
     if (lone) {  // it needs no kernel to gather tokens by expert
+        first.chooses = true;
         first.choice = routing.choice;
     } else {
         prefetch_experts(self, gate_up, &routing, &first);

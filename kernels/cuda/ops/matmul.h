@@ -25,11 +25,11 @@ typedef struct {
     matrix_input input;
     uint32_t tokens;
     matmul_output output;
+    // A lone token's gate and up, with its input in the first tile, makes `choice` itself and writes the
+    // routes.
+    bool chooses;
     matrix_product product;
     device_routes routes;
-    // If it has experts, the product is a lone token's gate and up, with its input in the first tile. It
-    // makes the choice, and writes the routes for the kernels that follow.
-    route_choice choice;
     // Each CTA ends by fetching into L2 the first tiles of its namesake in the next product, so that memory
     // stays busy through the kernels in between.
     planned_matrix next;
@@ -39,6 +39,7 @@ typedef struct {
     // of tiles is fetched, then the second, and so on. Their own product goes on where the one before left
     // off.
     uint32_t guessed_row_tiles, first_guess;
+    route_choice choice;
 } matmul_arguments;
 
 status matmul_launch(const launch_site *site, const matmul_arguments *arguments);

@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(ADDS ? SCORE_MAX_COLUMNS / 16 + 32 : ROUTE_MAX
     await_previous_kernel(stamp);
     if (blockIdx.y) return chooses ? prefetch_experts(arguments) : void();
 
-    if (threadIdx.x < strip_threads(arguments)) strip.round(measures);
+    if (threadIdx.x < strip_threads(arguments.weights)) strip.round(measures);
     Route route = {};
     Place place = {};
     if (chooses) route = choose_routes(arguments.choice, blockIdx.x);
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(UNPACK_THREADS)
 
 Grid route_grid(const route_arguments &arguments, uint32_t rows) {
     constexpr uint32_t MOST_THREADS = ROUTE_MAX_COLUMNS / 16;
-    return {{rows, 1 + arguments.prefetch_ctas}, MIN(strip_threads(arguments) + 32, MOST_THREADS)};
+    return {{rows, 1 + arguments.prefetch_ctas}, MIN(strip_threads(arguments.weights) + 32, MOST_THREADS)};
 }
 
 }  // namespace

@@ -30,6 +30,8 @@ DEVICE void ready_input(const route_arguments &routing) {
     RoutedStrip<true> strip = {routing};
     if (threadIdx.x == 0) measures = {};
     strip.load_scales();
+    have_ready(routing.residual.data, routing.added.data, routing.settled.data, routing.target.data,
+               routing.target.tile_tokens);
     await_previous_kernel();
     strip.round(measures);
     Place first = {};
@@ -41,17 +43,16 @@ DEVICE void ready_input(const route_arguments &routing) {
 __global__ void __launch_bounds__(32 * MOST_WARPS)
     score_kernel(const __grid_constant__ score_arguments arguments, uint64_t *stamp) {
     __shared__ float warp_sums[SQUARES + 1][MOST_WARPS];
-    const route_arguments &routing = arguments.routing;
     release_next_kernel();
-    if (blockIdx.y * SCORE_CTA_EXPERTS >= routing.choice.experts) return ready_input(routing);
+    if (blockIdx.y * SCORE_CTA_EXPERTS >= arguments.experts) return ready_input(arguments.lone);
     uint32_t column = strip_column(threadIdx.x), columns = arguments.router.columns;
     float weights[SCORE_CTA_EXPERTS][4][4] = {}, values[4][4] = {};
     if (column < columns) load_weights(weights, arguments, column);
     await_previous_kernel(stamp);
 
     if (column < columns) {
-        load_residual(values, routing.residual, blockIdx.x, column);
-        add_product<true>(values, routing.added, blockIdx.x, column);
+        load_residual(values, arguments.residual, blockIdx.x, column);
+        add_product<true>(values, arguments.product, blockIdx.x, column);
     }
     float sums[SQUARES + 1] = {};
 #pragma unroll
@@ -70,16 +71,14 @@ __global__ void __launch_bounds__(32 * MOST_WARPS)
     for (uint32_t warp = 0; warp < MOST_WARPS; warp++)
         if (warp < blockDim.x / 32)
             score += warp_sums[threadIdx.x][warp], squares += warp_sums[SQUARES][warp];
-    static_cast<float *>(routing.choice.scores.data)[blockIdx.x * routing.choice.scores.width +
-                                                     blockIdx.y * SCORE_CTA_EXPERTS + threadIdx.x] =
-        score * inverse_norm(squares, columns, routing.norm_epsilon);
+    arguments.scores[blockIdx.x * arguments.router.rows + blockIdx.y * SCORE_CTA_EXPERTS + threadIdx.x] =
+        score * inverse_norm(squares, columns, arguments.norm_epsilon);
 }
 
 }  // namespace
 
 status score_launch(const launch_site *site, const score_arguments *arguments, uint32_t rows) {
-    uint32_t ctas =
-        DIVIDE_UP(arguments->routing.choice.experts, SCORE_CTA_EXPERTS) + arguments->readies_input;
-    Grid grid = {{rows, ctas}, strip_threads(arguments->routing)};
+    uint32_t ctas = DIVIDE_UP(arguments->experts, SCORE_CTA_EXPERTS) + (arguments->lone.target.data != NULL);
+    Grid grid = {{rows, ctas}, strip_threads(arguments->router)};
     return launch<score_kernel>(site, grid, *arguments);
 }

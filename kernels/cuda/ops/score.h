@@ -11,14 +11,18 @@ extern "C" {
 enum { SCORE_MAX_TOKENS = 8 };
 enum { SCORE_MAX_COLUMNS = 4096, SCORE_CTA_EXPERTS = 4 };
 
+// What every CTA reads comes first: each line of a kernel's arguments costs a trip to memory.
 typedef struct {
-    // Its `added` is one of our own products, and its scores are in one split.
-    route_arguments routing;
+    device_residual residual;
+    matrix_product product;  // one of our own, which counts as added to the residual but stays out of it
     const float *gain;
+    float norm_epsilon;
+    uint32_t experts;
     device_matrix router;
-    // For a lone token, whose experts' product chooses them itself: a further CTA writes `settled`, which
-    // must lie apart from the residual, and the target's first line.
-    bool readies_input;
+    float *scores;  // [row][the router's rows]
+    // For a lone token, whose experts' product chooses them itself; else zero. A further CTA writes its
+    // `settled`, which must lie apart from the residual, and its target's first line.
+    route_arguments lone;
 } score_arguments;
 
 status score_launch(const launch_site *site, const score_arguments *arguments, uint32_t rows);
