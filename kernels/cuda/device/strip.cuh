@@ -137,12 +137,18 @@ DEVICE void store_wide_line(uint8_t *lines, uint32_t block_lines, uint32_t line,
 }
 
 // Reads back what store_wide_line() wrote to a tile of weights.
-DEVICE void load_bf16_line(float (&values)[4][4], const uint8_t *tile, uint32_t line) {
+DEVICE void load_wide_line(uint4 (&chunks)[2], const uint8_t *tile, uint32_t line) {
     uint32_t lane = threadIdx.x % STRIP_LANES;
 #pragma unroll
+    for (int b = 0; b < 2; b++)
+        chunks[b] = __ldg(reinterpret_cast<const uint4 *>(tile + lane / 4 * BYTE_TILE_BYTES +
+                                                          line_chunk_offset(line, lane % 4 * 2 + b)));
+}
+
+DEVICE void unpack_bf16_line(float (&values)[4][4], const uint4 (&chunks)[2]) {
+#pragma unroll
     for (int b = 0; b < 2; b++) {
-        uint4 words = __ldg(reinterpret_cast<const uint4 *>(tile + lane / 4 * BYTE_TILE_BYTES +
-                                                            line_chunk_offset(line, lane % 4 * 2 + b)));
+        const uint4 &words = chunks[b];
 #pragma unroll
         for (int t = 0; t < 4; t++)
             values[t][b] = low_bf16((&words.x)[t]), values[t][b + 2] = high_bf16((&words.x)[t]);

@@ -12,13 +12,21 @@ constexpr uint32_t MOST_WARPS = SCORE_MAX_COLUMNS / 16 / 32, SQUARES = SCORE_CTA
 DEVICE void load_weights(float (&weights)[SCORE_CTA_EXPERTS][4][4], const score_arguments &arguments,
                          uint32_t column) {
     float gains[4][4];
+    uint4 chunks[SCORE_CTA_EXPERTS][2];
 #pragma unroll
     for (int t = 0; t < 4; t++) load_four_constant(gains[t], arguments.gain + column + 32 * t);
 #pragma unroll
     for (uint32_t i = 0; i < SCORE_CTA_EXPERTS; i++) {
         uint32_t row = blockIdx.y * SCORE_CTA_EXPERTS + i;
-        load_bf16_line(weights[i], matrix_tile(&arguments.router, row / TILE_ROWS, column / TILE_COLUMNS),
+        load_wide_line(chunks[i], matrix_tile(&arguments.router, row / TILE_ROWS, column / TILE_COLUMNS),
                        tile_line(row));
+    }
+    // All the loads must be on their way before the first is waited for.
+    have_ready(chunks[0][0].x ^ chunks[0][1].x, chunks[1][0].x ^ chunks[1][1].x,
+               chunks[2][0].x ^ chunks[2][1].x, chunks[3][0].x ^ chunks[3][1].x);
+#pragma unroll
+    for (uint32_t i = 0; i < SCORE_CTA_EXPERTS; i++) {
+        unpack_bf16_line(weights[i], chunks[i]);
         FOR_STRIP(4) weights[i][t][b] *= gains[t][b];
     }
 #pragma unroll
