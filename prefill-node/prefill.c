@@ -144,11 +144,12 @@ static void plan_step(prefiller *self, chunk_list *chunks, uint32_t budget_token
 }
 
 static status launch_step(prefiller *self, chunk_list *chunks) {
-    step batch = {self->sequences, (uint32_t)chunks->count, .waiting_tokens = backlog_tokens(&self->base)};
+    step batch = {self->sequences, (uint32_t)chunks->count,
+                  .load = {backlog_tokens(&self->base), self->base.engine->streams}};
     for (size_t i = 0; i < chunks->count; i++) {
         const prefill_job *job = chunks->items[i].job;
         chunks->items[i].end_position = job->launched_tokens + job->chunk_tokens;
-        batch.waiting_tokens -= job->chunk_tokens;
+        batch.load.waiting_tokens -= job->chunk_tokens;
         self->sequences[i] = (step_sequence){.start = job->launched_tokens,
                                              .token_count = job->chunk_tokens,
                                              .tokens = job->base.tokens + job->launched_tokens,

@@ -42,13 +42,19 @@ typedef struct {
     uint32_t partner_slot;  // the same sequence's slot in the paired executor
 } step_sequence;
 
+// What else an engine has to do, as it launches a prefill step. It guides the division of a device between
+// the roles.
+typedef struct {
+    uint64_t waiting_tokens;  // of prompts, behind this step
+    uint32_t streams;         // sequences that are generating, even if they have no step in flight
+} prefill_load;
+
 typedef struct {
     const step_sequence *sequences;
     uint32_t sequence_count;
-    uint64_t
-        waiting_tokens;  // of prompts, behind this step: a hint for dividing the device between the roles
-    bool want_logits;    // for evaluation and tests: slow
-    bool want_profile;   // for benchmarks
+    prefill_load load;
+    bool want_logits;   // for evaluation and tests: slow
+    bool want_profile;  // for benchmarks
     // For calibration, which runs one layer at a time: a program with BF16 weights, no OP_EMBED and no head.
     // [the step's tokens][hidden] or NULL. The residual starts as this, and the result has the taps.
     const float *residual;

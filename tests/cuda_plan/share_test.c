@@ -8,15 +8,23 @@ static void a_role_that_is_alone_has_the_whole_gpu(void **state) {
     (void)state;
     share_policy policy = {};
     assert_int_equal(share_start_decode(&policy, 32, 4000), 0);
-    share_end_decode(&policy, SECOND_US);
-    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 0, 2LL * SECOND_US), 0);
+    share_end_decode(&policy);
+    assert_int_equal(share_start_prefill(&policy, FULL_STEP, (prefill_load){}, SECOND_US), 0);
+}
+
+static void streams_that_pause_between_steps_keep_their_share(void **state) {
+    (void)state;
+    share_policy policy = {};
+    share_start_decode(&policy, 32, 4000);
+    share_end_decode(&policy);
+    assert_int_equal(share_start_prefill(&policy, FULL_STEP, (prefill_load){.streams = 32}, SECOND_US), 2);
 }
 
 static void a_few_streams_leave_most_sms_to_prefill_and_get_them_back(void **state) {
     (void)state;
     share_policy policy = {};
     share_start_decode(&policy, 32, 4000);
-    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 0, SECOND_US), 2);
+    assert_int_equal(share_start_prefill(&policy, FULL_STEP, (prefill_load){}, SECOND_US), 2);
     assert_int_equal(share_start_decode(&policy, 32, 4000), 2);
     share_end_prefill(&policy, SECOND_US + 50000);
     assert_int_equal(share_start_decode(&policy, 32, 4000), 0);
@@ -26,10 +34,13 @@ static void a_few_streams_leave_most_sms_to_prefill_and_get_them_back(void **sta
 static void only_a_long_queue_of_prompts_takes_more_from_them(void **state) {
     (void)state;
     share_policy policy = {};
-    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 100000, SECOND_US), 0);
+    assert_int_equal(
+        share_start_prefill(&policy, FULL_STEP, (prefill_load){.waiting_tokens = 100000}, SECOND_US), 0);
     share_start_decode(&policy, 32, 4000);
-    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 4ULL * 8192, SECOND_US), 2);
-    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 100000, SECOND_US), 1);
+    assert_int_equal(
+        share_start_prefill(&policy, FULL_STEP, (prefill_load){.waiting_tokens = 4ULL * 8192}, SECOND_US), 2);
+    assert_int_equal(
+        share_start_prefill(&policy, FULL_STEP, (prefill_load){.waiting_tokens = 100000}, SECOND_US), 1);
     assert_int_equal(share_prefill_sms(132, 1), 104);
 }
 
@@ -37,7 +48,7 @@ static void a_short_prompt_leaves_a_few_streams_half_the_sms(void **state) {
     (void)state;
     share_policy policy = {};
     share_start_decode(&policy, 32, 4000);
-    assert_int_equal(share_start_prefill(&policy, 1000, 0, SECOND_US), 3);
+    assert_int_equal(share_start_prefill(&policy, 1000, (prefill_load){}, SECOND_US), 3);
     assert_int_equal(share_start_decode(&policy, 32, 4000), 3);
     assert_int_equal(share_prefill_sms(132, 3), 64);
 }
@@ -46,7 +57,7 @@ static void a_short_prompt_leaves_a_few_streams_half_the_sms(void **state) {
 static uint32_t level_after(share_policy *policy, int64_t *now_us, int64_t busy_us) {
     uint32_t level = 0;
     for (int i = 0; i < 20; i++, *now_us += SECOND_US / 10) {
-        level = share_start_prefill(policy, FULL_STEP, 0, *now_us);
+        level = share_start_prefill(policy, FULL_STEP, (prefill_load){}, *now_us);
         share_end_prefill(policy, *now_us + busy_us);
     }
     return level;
@@ -66,12 +77,13 @@ static void a_crowd_of_short_sequences_takes_turns(void **state) {
     (void)state;
     share_policy policy = {};
     share_start_decode(&policy, 1000, 24000);
-    assert_int_equal(share_start_prefill(&policy, FULL_STEP, 0, SECOND_US), 0);
+    assert_int_equal(share_start_prefill(&policy, FULL_STEP, (prefill_load){}, SECOND_US), 0);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_role_that_is_alone_has_the_whole_gpu),
+        cmocka_unit_test(streams_that_pause_between_steps_keep_their_share),
         cmocka_unit_test(a_few_streams_leave_most_sms_to_prefill_and_get_them_back),
         cmocka_unit_test(only_a_long_queue_of_prompts_takes_more_from_them),
         cmocka_unit_test(a_short_prompt_leaves_a_few_streams_half_the_sms),

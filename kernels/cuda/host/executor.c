@@ -191,13 +191,13 @@ void executor_copy_page(executor *self, uint32_t source, uint32_t target) {
 }
 
 // Moves to the lane that the other role's load calls for, after all that this executor has queued so far.
-static status choose_lane(executor *self, const step_shape *shape, uint64_t waiting_tokens) {
+static status choose_lane(executor *self, const step_shape *shape, prefill_load load) {
     if (!self->shares) return STATUS_OK;
     share_policy *policy = &self->owner->share;
     uint64_t blocks = (uint64_t)shape->pages * self->model.shape.kv.kv_heads;
-    const lane *chosen = &self->lanes[self->decodes ? share_start_decode(policy, shape->tokens, blocks)
-                                                    : share_start_prefill(policy, shape->tokens,
-                                                                          waiting_tokens, clock_now_us())];
+    const lane *chosen =
+        &self->lanes[self->decodes ? share_start_decode(policy, shape->tokens, blocks)
+                                   : share_start_prefill(policy, shape->tokens, load, clock_now_us())];
     if (chosen == self->lane) return STATUS_OK;
     CUDA_TRY(cudaEventRecord(self->lane_left, own_site(self)->stream));
     self->lane = chosen;
@@ -239,7 +239,7 @@ static status launch_step(executor *self, const step *batch) {
     own->shape = step_measure(model, batch);
     own->want_logits = batch->want_logits;
     own->want_profile = batch->want_profile;
-    TRY(choose_lane(self, &own->shape, batch->waiting_tokens));
+    TRY(choose_lane(self, &own->shape, batch->load));
     TRY(upload_step(self, batch, own));
     if (own->want_profile)
         CUDA_TRY(cudaMemsetAsync(model->stamps, 0, model_stamp_count(model) * sizeof *model->stamps,
@@ -278,8 +278,8 @@ static void read_stamps(const uint64_t *stamps, uint32_t op_count, op_time *time
 status executor_poll(executor *self, bool wait, bool *ended, step_result *result) {
     TRY(fences_take(&self->fences, wait, ended));
     if (!*ended) return STATUS_OK;
-    if (self->shares)
-        (self->decodes ? share_end_decode : share_end_prefill)(&self->owner->share, clock_now_us());
+    if (self->shares && self->decodes) share_end_decode(&self->owner->share);
+    if (self->shares && !self->decodes) share_end_prefill(&self->owner->share, clock_now_us());
     const flight *own = &self->flights[(self->fences.taken - 1) % flight_count(self)];
     if (own->want_profile) read_stamps(own->stamps, self->model.shape.op_count, self->op_times);
     *result = (step_result){.output_count = own->shape.outputs,

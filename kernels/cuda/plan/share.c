@@ -9,8 +9,6 @@ enum {
     // and gives them back under the next.
     CROWDED_PERCENT = 95,
     ROOMY_PERCENT = 45,
-    // Decoding that has paused for less than this, as it does to draft tokens, is still running.
-    PAUSE_US = 2000,
     // A step's load is its blocks, and this many for each token. A level is enough for BLOCKS_PER_LEVEL.
     BLOCKS_PER_TOKEN = 64,
     BLOCKS_PER_LEVEL = 24000,
@@ -43,12 +41,12 @@ static void count_time(share_policy *self, int64_t now_us) {
     self->busy_us = 0;
 }
 
-uint32_t share_start_prefill(share_policy *self, uint32_t tokens, uint64_t waiting_tokens, int64_t now_us) {
+uint32_t share_start_prefill(share_policy *self, uint32_t tokens, prefill_load load, int64_t now_us) {
     count_time(self, now_us);
-    bool decoding = self->decode_steps || now_us - self->decoded_us < PAUSE_US;
+    bool decoding = self->decode_steps || load.streams;
     self->prefill_steps++;
     uint32_t level = self->decode_need + (self->decode_need == LIGHT_LEVEL && tokens <= SHORT_STEP_TOKENS);
-    if (waiting_tokens > OVERLOAD_TOKENS) level = MIN(level, OVERLOAD_LEVEL);
+    if (load.waiting_tokens > OVERLOAD_TOKENS) level = MIN(level, OVERLOAD_LEVEL);
     self->prefill_level = decoding ? MIN(level, SHARE_LEVELS - 1 - self->squeeze) : 0;
     return self->prefill_level;
 }
@@ -66,7 +64,4 @@ void share_end_prefill(share_policy *self, int64_t now_us) {
     self->prefill_steps--;
 }
 
-void share_end_decode(share_policy *self, int64_t now_us) {
-    self->decode_steps--;
-    self->decoded_us = now_us;
-}
+void share_end_decode(share_policy *self) { self->decode_steps--; }
