@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <spawn.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -382,6 +383,7 @@ static status poll_until_stall(device *owner, bool *ended, copy_result *result) 
 
 // Takes part in one transfer on its standard input, and signals itself in the middle.
 static int run_peer(bool sending, int signal_number) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
     void *state;
     set_up(&state);
     fixture *self = state;
@@ -393,6 +395,18 @@ static int run_peer(bool sending, int signal_number) {
     (sending ? accept_invitation : invite)(self, port, STDIN_FILENO, 1);
     await(self, 1);
     return 1;
+}
+
+// A peer that stalls in the instant of writing to a queue blocks it. One transfer may then fail at the end
+// that replaces its queue, and as in a cluster, the other end is cancelled.
+static void let_queues_clear(fixture *self) {
+    kv_port *sender = self->stations[0].port, *receiver = self->stations[1].port;
+    kv_send_options options = {
+        .peer = ucx_transport.address(receiver), .pages = self->forwards, .page_count = 2, .tag = 8};
+    ucx_transport.receive(receiver, self->backwards, 2, 9, &options.ticket);
+    kv_transfer *sending = send_all(sender, options);
+    if (await(self, 9) != STATUS_OK && !self->ended[8]) ucx_transport.cancel(sending);
+    await(self, 8);
 }
 
 static void survive_peer(fixture *self, bool peer_sends, int signal_number) {
@@ -411,6 +425,7 @@ static void survive_peer(fixture *self, bool peer_sends, int signal_number) {
         (peer_sends ? invite : accept_invitation)(self, self->stations[peer_sends].port, sockets[0], 1);
     while (waitpid(peer, &outcome, WNOHANG | WUNTRACED) == 0) turn(self);
     assert_false(WIFEXITED(outcome));
+    let_queues_clear(self);
     assert_link_works(self);
     if (!self->ended[1]) ucx_transport.cancel(transfer);
     assert_int_not_equal(await(self, 1), STATUS_OK);
