@@ -25,19 +25,18 @@ struct Ring {
     }
 
     // All threads call this, then synchronise. A stage is free again after `releases` arrivals at empty().
-    DEVICE void init(uint32_t releases, uint32_t fills = BULK ? 1 : 32) const {
+    DEVICE void init(uint32_t releases) const {
+        constexpr uint32_t FILLS = BULK ? 1 : 32;
         if (threadIdx.x >= stage_count) return;
         for (int i = 0; i <= FEEDS; i++)
-            mbarrier_init(barriers + STRIDE * threadIdx.x + 8 * i, i == 0 ? releases : fills);
+            mbarrier_init(barriers + STRIDE * threadIdx.x + 8 * i, i == 0 ? releases : FILLS);
         if constexpr (BULK) fence_async_proxy();
     }
 
     // ---- A producer warp: claim, copy `bytes` in all, submit; and drain before it ends ----
 
-    DEVICE void await_free() const { mbarrier_wait(empty(), lap ^ 1); }
-
     DEVICE void claim(uint32_t bytes, int feed = 0) const {
-        await_free();
+        mbarrier_wait(empty(), lap ^ 1);
         if constexpr (BULK)
             if (elect_lane()) mbarrier_expect(full(feed), bytes);
     }

@@ -62,9 +62,6 @@ inline void deliver(Cta &cta, uint32_t target, const void *source, uint32_t byte
 DEVICE void named_barrier(uint32_t id, uint32_t threads) {
     emulator::meet(emulator::self->cta->barriers[id], threads);
 }
-DEVICE void named_barrier_arrive(uint32_t id, uint32_t threads) {
-    emulator::arrive(emulator::self->cta->barriers[id], threads);
-}
 DEVICE void cluster_barrier() { emulator::meet_cluster(); }
 
 DEVICE void mbarrier_init(uint32_t barrier, uint32_t arrivals) {
